@@ -1,0 +1,55 @@
+"""Times passes of one model inside the engine, with no services around it."""
+
+import argparse
+import statistics
+import time
+
+import torch
+
+from specserve.engine.kernels.cpu.ops import CpuOps
+from specserve.engine.loading import load
+from specserve.engine.resources import available_cores
+from specserve.engine.runner import Runner
+from specserve.engine.step import Span
+
+
+def time_passes(runner, context, row_counts, repeats):
+    """Median milliseconds of a pass of each size, after `context` tokens."""
+    sequence = runner.new_sequence(b"")
+    sequence.extend(torch.randint(1000, (context + 1,)).tolist())
+    sequence.reserve(max(row_counts))
+    while sequence.computed < context:
+        rows = min(runner.ops.chunk_rows, context - sequence.computed)
+        runner.forward([Span(sequence, rows, 0)])
+
+    times = {rows: [] for rows in row_counts}
+    for _ in range(repeats):  # interleaved, so that a noisy moment hits every size alike
+        for rows in row_counts:
+            sequence.extend([])
+            for node in range(rows - 1):
+                sequence.tree.add(node, node - 1)
+            started = time.perf_counter()
+            runner.ops.download([runner.forward([Span(sequence, rows, rows)])[:1, :1]])
+            times[rows].append((time.perf_counter() - started) * 1000)
+    sequence.release()
+    return {rows: statistics.median(values) for rows, values in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--draft", action="store_true", help="quantise, as the draft service does")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, 6, 8, 12, 16, 24])
+    parser.add_argument("--repeats", type=int, default=9)
+    arguments = parser.parse_args()
+
+    ops = CpuOps(available_cores())
+    runner = Runner(load(arguments.model, ops, as_draft=arguments.draft), ops)
+    for context in arguments.contexts:
+        times = time_passes(runner, context, arguments.rows, arguments.repeats)
+        print(f"context {context}:", *(f"{rows} rows {ms:.2f} ms |" for rows, ms in times.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The Draft service: guesses what the target will say."""

@@ -1,0 +1,46 @@
+"""A checked ProposeRequest: what to guess, and what guessing costs."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from specserve import limits, v1
+from specserve.decoding import Decoding, check_count, check_token_ids, read_decoding
+from specserve.errors import require
+
+
+@dataclass(frozen=True)
+class Order:
+    decoding: Decoding
+    depth: int
+    node_prices: list[float]  # entry i: of verifying i + 1 nodes, in tokens
+    millisecond_price: float
+    is_planned: bool  # otherwise a chain of `depth` is wanted, whatever it is worth
+
+    def best_size(self, chances: Iterable[float]) -> tuple[int, float]:
+        """How many nodes to send, taking `chances` in order, and the tokens gained after paying."""
+        values = [0.0, *map(operator.sub, itertools.accumulate(chances), self.node_prices)]
+        best = max(values)
+        return values.index(best), best
+
+
+def read_order(request: v1.ProposeRequest, default_vocab_size: int, context_length: int) -> Order:
+    context, prices = request.context, request.prices
+    vocab_size = request.vocab_size or default_vocab_size
+    check_token_ids("context.append", context.append, vocab_size)
+    require(request.gamma <= limits.MAX_GAMMA, f"gamma must be at most {limits.MAX_GAMMA}")
+    check_count("prices.nodes", prices.nodes, limits.MAX_TREE_NODES)
+    finite = all(0 <= price < math.inf for price in (*prices.nodes, prices.millisecond))
+    require(finite, "prices must be finite, and not negative")
+
+    depth = max(0, min(request.gamma, context_length - context.keep - len(context.append)))
+    is_planned = request.HasField("prices")
+    return Order(
+        decoding=read_decoding(request.decoding, vocab_size),
+        depth=min(depth, len(prices.nodes)) if is_planned else depth,
+        node_prices=list(prices.nodes) if is_planned else [0.0] * depth,
+        millisecond_price=prices.millisecond,
+        is_planned=is_planned,
+    )

@@ -1,0 +1,1 @@
+"""Runs the speculation loop between clients, drafts and targets. It never imports torch."""

@@ -1,0 +1,60 @@
+"""Renders a conversation with a model's chat template, in the dialect that transformers defines."""
+
+import json
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from specserve import v1
+from specserve.errors import InvalidRequest, require
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is just its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(
+            value, **{"ensure_ascii": False, **options}
+        )
+        variables = {
+            "raise_exception": _refuse,
+            "strftime_now": lambda layout: datetime.now().strftime(layout),
+            "tools": None,
+            "documents": None,
+            **special_tokens,
+        }
+        self._template = environment.from_string(source, variables) if source else None
+
+    def __bool__(self) -> bool:
+        return self._template is not None
+
+    def render(self, messages: Iterable[v1.Message]) -> str:
+        if self._template is None:
+            raise InvalidRequest(
+                "messages needs a chat template, and the model has none; use prompt"
+            )
+        turns = [{"role": message.role, "content": message.content} for message in messages]
+        require(all(turn["role"] for turn in turns), "messages must each have a role")
+        try:
+            return self._template.render(messages=turns, add_generation_prompt=True)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise InvalidRequest(f"messages were refused by the chat template: {error}") from None

@@ -1,0 +1,1 @@
+"""The HTTP front: a thin layer over the same service that answers gRPC."""

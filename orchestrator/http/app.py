@@ -1,0 +1,139 @@
+"""The HTTP routes."""
+
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.staticfiles import StaticFiles
+from google.protobuf import json_format
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from orchestrator.http import guards
+from orchestrator.http.replies import Json, Reply
+from orchestrator.http.requests import Chat, Completion, Generation, Prediction
+from orchestrator.http.streams import EventStream, merge, while_connected
+from orchestrator.request import off_loop_if_large
+from orchestrator.service import OrchestratorService
+from specserve import v1
+from specserve.errors import InvalidRequest, SpecserveError, Unavailable
+from specserve.responses import join_responses
+from specserve.rpc.security import Access
+
+G = TypeVar("G", bound=Generation)
+_PLAYGROUND = Path(__file__).parent / "playground"
+_ONLY_OUR_FILES = "default-src 'self'; img-src data:; frame-ancestors 'none'"
+
+
+def build_app(
+    service: OrchestratorService, is_ready: Callable[[], bool], access: Access, is_local: bool
+) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.add_exception_handler(SpecserveError, guards.refuse)
+    app.add_exception_handler(HTTPException, guards.refuse)
+    app.add_exception_handler(ClientDisconnect, _nobody_listens)
+    started = int(time.time())
+
+    async def identify(request: Request) -> bytes:
+        return guards.identify(request, access, is_local)
+
+    Caller = Annotated[bytes, Depends(identify)]
+
+    @app.post("/v1/completions")
+    async def completions(request: Request, caller: Caller) -> Response:
+        return await _complete(service, request, Completion, caller)
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request, caller: Caller) -> Response:
+        return await _complete(service, request, Chat, caller)
+
+    @app.get("/v1/models")
+    async def models(caller: Caller) -> Json:
+        model = await service.fleet.served_model()
+        entry = {"id": model.name, "object": "model", "created": started, "owned_by": "specserve"}
+        extras = {"max_model_len": model.context_length, "has_chat_template": bool(model.chat)}
+        return {"object": "list", "data": [entry | extras]}
+
+    @app.post("/predict")
+    async def predict(request: Request, caller: Caller) -> Response:
+        body, (message,) = await _read(request, Prediction)
+        response = await while_connected(request.receive, service.Generate(message, caller))
+        return JSONResponse(body.prompt + response.text)
+
+    @app.post("/generate")
+    async def generate(request: Request, caller: Caller) -> Response:
+        """GenerateStream in protobuf's JSON, for the playground."""
+        data = await guards.read_body(request)
+        message = await off_loop_if_large(len(data), _parse_proto_json, data)
+        return EventStream(_as_json(service.GenerateStream(message, caller)))
+
+    @app.get("/health")
+    async def health() -> Json:
+        if not is_ready():
+            raise Unavailable("not ready to serve")
+        return {"status": "ok"}
+
+    @app.get("/")
+    async def playground() -> Response:
+        headers = {"Content-Security-Policy": _ONLY_OUR_FILES}
+        return FileResponse(_PLAYGROUND / "index.html", headers=headers)
+
+    app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
+    return app
+
+
+async def _nobody_listens(request: Request, error: Exception) -> Response:
+    return Response(status_code=499)
+
+
+async def _read(request: Request, kind: type[G]) -> tuple[G, list[v1.GenerateRequest]]:
+    def parse(data: bytes) -> tuple[G, list[v1.GenerateRequest]]:
+        body = kind.read(data)
+        return body, body.requests()
+
+    data = await guards.read_body(request)
+    return await off_loop_if_large(len(data), parse, data)
+
+
+async def _complete(
+    service: OrchestratorService, request: Request, kind: type[Generation], caller: bytes
+) -> Response:
+    body, messages = await _read(request, kind)
+    reply = Reply(body, (await service.fleet.served_model()).name)
+    parts = merge([service.GenerateStream(message, caller) for message in messages])
+
+    async def chunks() -> AsyncGenerator[Json, None]:
+        async with aclosing(parts):
+            async for index, part in parts:
+                yield reply.wrap([reply.choice(index, part)], with_usage=False)
+        if body.stream_options.include_usage:
+            yield reply.wrap([], with_usage=True)
+
+    async def whole() -> Json:
+        outputs: list[list[v1.GenerateResponse]] = [[] for _ in messages]
+        async with aclosing(parts):
+            async for index, part in parts:
+                outputs[index].append(part)
+        choices = [reply.choice(index, join_responses(o)) for index, o in enumerate(outputs)]
+        return reply.wrap(choices, with_usage=True)
+
+    if body.stream:
+        return EventStream(chunks())
+    return JSONResponse(await while_connected(request.receive, whole()))
+
+
+def _parse_proto_json(data: bytes) -> v1.GenerateRequest:
+    try:
+        return json_format.Parse(data, v1.GenerateRequest())
+    except (json_format.ParseError, UnicodeDecodeError) as error:
+        raise InvalidRequest(str(error).split("\n")[0][:300]) from None
+
+
+async def _as_json(responses: AsyncGenerator[Any, None]) -> AsyncGenerator[Json, None]:
+    async with aclosing(responses):
+        async for response in responses:
+            yield json_format.MessageToDict(response)

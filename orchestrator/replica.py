@@ -1,0 +1,130 @@
+"""The connection to one draft or target, and what is known about it."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from orchestrator.planner import Planner
+from specserve import v1
+from specserve.errors import SetupError, Unavailable, from_status
+from specserve.rpc.channel import REPLICA_OPTIONS, connect
+from specserve.rpc.security import Tls, bearer
+
+log = logging.getLogger(__name__)
+_PREFIXES_REMEMBERED = 8192
+_RETRY_SECONDS = 0.2
+
+Admit = Callable[[v1.ModelInfoResponse], Awaitable[None]]  # raises SetupError to keep a replica out
+
+
+@dataclass(frozen=True)
+class Credentials:
+    token: str | None = field(default=None, repr=False)
+    tls: Tls | None = None
+
+
+class Replica:
+    def __init__(self, service: str, address: str, name: str, credentials: Credentials) -> None:
+        """`name` is the address as the user gave it, which is what a certificate must match."""
+        self.service, self.address = service, address
+        self.info = v1.ModelInfoResponse()
+        self.refusal: SetupError | None = None
+        self.load = 0  # requests of this orchestrator
+        self.others = 0  # requests of other orchestrators, as last seen
+        self.planner = Planner()
+        self._is_serving = False
+        self._rests_until = 0.0
+        self._prefixes: OrderedDict[int, None] = OrderedDict()
+        self._background: set[asyncio.Task[None]] = set()
+        self._metadata = bearer(credentials.token)
+        authority = (("grpc.default_authority", name),) if name != address else ()
+        self._channel = connect(grpc.aio, address, credentials.tls, REPLICA_OPTIONS + authority)
+        self._stub = {"Draft": v1.DraftStub, "Target": v1.TargetStub}[service](self._channel)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it should be given new requests."""
+        return self._is_serving and time.monotonic() >= self._rests_until
+
+    def rest(self, seconds: float) -> None:
+        self._rests_until = time.monotonic() + seconds
+
+    async def call(self, method: str, request: Any, timeout: float) -> Any:
+        try:
+            rpc = getattr(self._stub, method)
+            return await rpc(request, timeout=timeout, metadata=self._metadata)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.CANCELLED:  # by a server that is shutting down
+                raise Unavailable(f"{self.address} is shutting down") from None
+            raise from_status(error.code(), error.details()) from None
+
+    async def watch(self, admit: Admit) -> None:
+        """Follow the replica's health. Each time it comes up, it may be another model: shake hands."""
+        health = health_pb2_grpc.HealthStub(self._channel)
+        question = health_pb2.HealthCheckRequest(service=f"specserve.v1.{self.service}")
+        while True:
+            try:
+                async for answer in health.Watch(question, wait_for_ready=True):
+                    if answer.status == answer.SERVICE_UNKNOWN:
+                        self._refuse(SetupError(f"it is not a {self.service} service"))
+                    self._set_serving(answer.status == answer.SERVING and await self._greet(admit))
+            except grpc.aio.AioRpcError:
+                pass
+            self._set_serving(False)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run a call that nobody waits for."""
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    async def close(self) -> None:
+        self._set_serving(False)
+        await asyncio.gather(*self._background)
+        await self._channel.close()
+
+    def remember(self, prefixes: Sequence[int]) -> None:
+        for prefix in prefixes:
+            self._prefixes[prefix] = None
+            self._prefixes.move_to_end(prefix)
+        while len(self._prefixes) > _PREFIXES_REMEMBERED:
+            self._prefixes.popitem(last=False)
+
+    def held(self, prefixes: Sequence[int]) -> int:
+        """How many of these prefixes it has been sent lately, and probably still caches."""
+        return sum(prefix in self._prefixes for prefix in prefixes)
+
+    async def _greet(self, admit: Admit) -> bool:
+        question = v1.ModelInfoRequest(include_tokenizer=True)
+        try:
+            info = await self._stub.Info(question, timeout=60, metadata=self._metadata)
+            await admit(info)
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNAUTHENTICATED:
+                raise
+            self._refuse(SetupError("it does not accept this orchestrator's --service-token"))
+            return False
+        except SetupError as error:
+            self._refuse(error)
+            return False
+        info.ClearField("tokenizer")
+        self.info, self.refusal = v1.ModelInfoResponse.FromString(info.SerializeToString()), None
+        return True
+
+    def _refuse(self, error: SetupError) -> None:
+        self.refusal = SetupError(f"{self.service.lower()} at {self.address} is kept out: {error}")
+
+    def _set_serving(self, is_serving: bool) -> None:
+        if is_serving != self._is_serving:
+            change = "joined" if is_serving else "left"
+            log.info("%s at %s %s", self.service.lower(), self.address, change)
+            self._rests_until = 0.0
+        self._is_serving = is_serving

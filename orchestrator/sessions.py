@@ -1,0 +1,140 @@
+"""One request's sessions on a target and a draft. Either may move to another replica at any call."""
+
+import contextlib
+import logging
+import time
+from typing import Any
+
+from orchestrator.fleet import Fleet
+from orchestrator.metrics import Metrics
+from orchestrator.pool import Pool
+from orchestrator.replica import Replica
+from specserve import v1
+from specserve.errors import InvalidRequest, Overloaded, SpecserveError, UnknownSession
+from specserve.rpc import logs
+
+log = logging.getLogger(__name__)
+# A dead or frozen replica is noticed within seconds by its connection. These catch a stuck model.
+_VERIFY_SECONDS = 900.0
+_PROPOSE_SECONDS, _PROPOSE_SECONDS_PER_TOKEN = 3.0, 0.01
+_RELEASE_SECONDS = 5.0
+_MOST_INTERNAL_ERRORS = 2  # a request that breaks every replica must not tour them forever
+
+
+class _Session:
+    def __init__(self, pool: Pool, session_id: str, scope: bytes, metrics: Metrics) -> None:
+        self.replica: Replica | None = None
+        self.sent = 0  # tokens that the replica is believed to hold
+        self._pool, self._id, self._scope, self._metrics = pool, session_id, scope, metrics
+
+    def attach(self, tokens: list[int]) -> Replica | None:
+        if self.replica is None:
+            self.replica, self.sent = self._pool.choose(tokens, self._scope), 0
+            if self.replica:
+                self.replica.load += 1
+        return self.replica
+
+    def detach(self) -> None:
+        """Free the session in the background. If that fails, its time-to-live will."""
+        if replica := self.replica:
+            self.replica = None
+            replica.load -= 1
+            replica.spawn(self._release(replica, self._id))
+
+    async def _call(
+        self, replica: Replica, method: str, request: Any, tokens: list[int], timeout: float
+    ) -> Any:
+        while True:
+            context = v1.Context(session_id=self._id, keep=self.sent, append=tokens[self.sent :])
+            context.cache_scope = b"" if self.sent else self._scope
+            request.context.CopyFrom(context)
+            try:
+                response = await replica.call(method, request, timeout)
+            except UnknownSession:
+                self.sent = 0
+                self._metrics.resends.inc()
+            else:
+                self.sent = len(tokens)
+                return response
+
+    def _fail_over(self, replica: Replica, error: SpecserveError, rest_seconds: float) -> None:
+        details = logs.fields(request_id=logs.request_id(self._id), code=error.code.name)
+        log.warning("%s at %s failed", replica.service.lower(), replica.address, extra=details)
+        self._metrics.failovers.labels(replica.service.lower()).inc()
+        replica.rest(rest_seconds)
+        self.detach()
+        self._id += "+"  # a late Release must not free the session that takes its place
+
+    async def _release(self, replica: Replica, session_id: str) -> None:
+        with contextlib.suppress(SpecserveError):
+            await replica.call(
+                "Release", v1.ReleaseRequest(session_id=session_id), _RELEASE_SECONDS
+            )
+
+
+class TargetSession(_Session):
+    def __init__(self, fleet: Fleet, session_id: str, scope: bytes, metrics: Metrics) -> None:
+        super().__init__(fleet.targets, session_id, scope, metrics)
+        self._fleet = fleet
+
+    async def wait(self, tokens: list[int], deadline: float | None = None) -> Replica:
+        deadline = deadline or time.monotonic() + self._fleet.patience
+        while (replica := self.attach(tokens)) is None:
+            await self._fleet.wait_for_target(deadline)
+        return replica
+
+    async def verify(
+        self, tokens: list[int], request: v1.VerifyRequest
+    ) -> tuple[v1.VerifyResponse, float]:
+        """The verdict of whichever replica can give it, and the milliseconds of that call."""
+        deadline, internal_errors = None, 0
+        while True:
+            replica = await self.wait(tokens, deadline)
+            started = time.perf_counter()
+            try:
+                verdict = await self._call(replica, "Verify", request, tokens, _VERIFY_SECONDS)
+            except (InvalidRequest, Overloaded):
+                raise
+            except SpecserveError as error:
+                internal_errors += type(error) is SpecserveError
+                if internal_errors >= _MOST_INTERNAL_ERRORS:
+                    raise
+                self._fail_over(replica, error, rest_seconds=0.5)
+                deadline = time.monotonic() + self._fleet.patience if deadline is None else deadline
+            else:
+                call_ms = (time.perf_counter() - started) * 1000
+                replica.planner.observe_verify(verdict, call_ms)
+                replica.others = max(0, verdict.last_pass.sequences - replica.load)
+                return verdict, call_ms
+
+
+class DraftSession(_Session):
+    def __init__(self, fleet: Fleet, session_id: str, scope: bytes, metrics: Metrics) -> None:
+        super().__init__(fleet.drafts, session_id, scope, metrics)
+        self._is_refused = False
+
+    def can_propose(self, tokens: list[int]) -> bool:
+        replica = None if self._is_refused else self.attach(tokens)
+        return replica is not None and len(tokens) < replica.info.context_length
+
+    async def propose(self, tokens: list[int], request: v1.ProposeRequest) -> v1.ProposeResponse:
+        """A draft that fails costs only speed: the proposal is then empty."""
+        replica = self.replica
+        assert replica
+        unread = (len(tokens) - self.sent + request.gamma) * replica.load
+        timeout = _PROPOSE_SECONDS + _PROPOSE_SECONDS_PER_TOKEN * unread
+        started = time.perf_counter()
+        try:
+            response: v1.ProposeResponse = await self._call(
+                replica, "Propose", request, tokens, timeout
+            )
+        except InvalidRequest:
+            self._is_refused = True
+        except SpecserveError as error:  # resting 30 times as long keeps the loss near 3%
+            self._fail_over(replica, error, rest_seconds=0.5 + 30 * (time.perf_counter() - started))
+        else:
+            waited_ms = (time.perf_counter() - started) * 1000  # which its own times cannot exceed
+            response.total_ms = min(waited_ms, max(0, response.total_ms))
+            response.catch_up_ms = min(response.total_ms, max(0, response.catch_up_ms))
+            return response
+        return v1.ProposeResponse()

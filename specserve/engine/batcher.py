@@ -1,0 +1,174 @@
+"""Continuous batching. One thread owns the model and the sessions; the event loop never waits on it."""
+
+import asyncio
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+from prometheus_client import Counter
+
+from specserve import v1
+from specserve.engine.query import Answer, Program
+from specserve.engine.runner import Runner
+from specserve.engine.sampler import Draw
+from specserve.engine.scheduler import Job, Scheduler
+from specserve.engine.sequence import CachedSequence
+from specserve.engine.sessions import SESSION_TTL_SECONDS, Sessions
+from specserve.errors import Overloaded, Superseded, Unavailable, UnknownSession
+
+T = TypeVar("T")
+_TICK_SECONDS = 0.2  # how often an idle batcher looks for expired sessions and freed pages
+
+
+class Batcher:
+    def __init__(self, runner: Runner, session_ttl: float = SESSION_TTL_SECONDS) -> None:
+        self.runner = runner
+        self.sessions = Sessions(runner.new_sequence, runner.context_length, session_ttl)
+        self._scheduler = Scheduler(
+            runner.pool, self.sessions, runner.ops.max_rows, runner.ops.chunk_rows
+        )
+        self._jobs: dict[str, tuple[Job, Future[Any]]] = {}  # by session, oldest first
+        self._inbox: SimpleQueue[tuple[Callable[[Future[Any]], None], Future[Any]]] = SimpleQueue()
+        self.busy_seconds = Counter("specserve_busy_seconds", "Time in passes", registry=None)
+        self.rows = Counter("specserve_rows", "Tokens computed", registry=None)
+        self._running = True
+        self._thread = threading.Thread(target=self._loop, name="batcher", daemon=True)
+        self._thread.start()
+
+    @property
+    def waiting(self) -> int:
+        """Calls that have arrived and are not yet answered."""
+        return len(self._jobs) + self._inbox.qsize()
+
+    async def serve(
+        self, context: v1.Context, nodes: int, start: Callable[[CachedSequence], Program[T]]
+    ) -> T:
+        """Update a session, and run a program that adds at most `nodes` guesses to it."""
+        result: T = await self._post(functools.partial(self._start, context, nodes, start))
+        return result
+
+    async def rollback(self, session_id: str, keep: int) -> None:
+        await self._change(session_id, lambda: self.sessions.update(session_id, keep, []))
+
+    async def release(self, session_id: str) -> None:
+        await self._change(session_id, lambda: self.sessions.release(session_id))
+
+    def stop(self) -> None:
+        self._running = False
+        self._thread.join()
+
+    def _post(self, command: Callable[[Future[Any]], None]) -> asyncio.Future[Any]:
+        if not self._thread.is_alive():
+            raise Unavailable("the engine has stopped")
+        future: Future[Any] = Future()
+        self._inbox.put((command, future))
+        return asyncio.wrap_future(future)
+
+    async def _change(self, session_id: str, change: Callable[[], object]) -> None:
+        def command(future: Future[None]) -> None:
+            self._interrupt(session_id)
+            change()
+            _settle(future, None)
+
+        await self._post(command)
+
+    # Everything below runs on the batcher's thread.
+
+    @torch.inference_mode()
+    def _loop(self) -> None:
+        idle = True
+        while self._running:
+            self._take_commands(wait=idle)
+            for session_id, (_, future) in list(self._jobs.items()):
+                if future.cancelled():  # the caller hung up, and may never send Release
+                    self._abandon(session_id, None)
+            self.sessions.expire()
+            idle = not self._run_pass()
+
+    def _take_commands(self, wait: bool) -> None:
+        with contextlib.suppress(Empty):
+            while True:
+                command, future = self._inbox.get(wait, _TICK_SECONDS)
+                wait = False
+                try:
+                    command(future)
+                except Exception as error:
+                    _settle(future, error)
+
+    def _start(
+        self,
+        context: v1.Context,
+        nodes: int,
+        start: Callable[[CachedSequence], Program[Any]],
+        future: Future[Any],
+    ) -> None:
+        self._interrupt(context.session_id)
+        sequence = self.sessions.open(context)
+        program = start(sequence)
+        job = Job(context.session_id, sequence, nodes, program, next(program))
+        sequence.busy = True
+        self._jobs[job.session_id] = (job, future)
+
+    def _run_pass(self) -> bool:
+        batch = self._scheduler.schedule(job for job, _ in self._jobs.values())
+        if not batch:
+            return False
+        answered = [job for job, span in batch if span.outputs]
+        draws = [Draw(job.sequence, job.query) for job in answered]
+        started = time.perf_counter()
+        try:
+            answers = self.runner.run([span for _, span in batch], draws)
+            self.busy_seconds.inc(time.perf_counter() - started)
+            self.rows.inc(sum(span.rows for _, span in batch))
+        except (MemoryError, torch.OutOfMemoryError):
+            job, _ = max(batch, key=lambda entry: entry[1].rows)
+            for other, _ in batch:  # the others start again from their tokens
+                if other is not job:
+                    self._abandon(other.session_id, UnknownSession("the pass was dropped"))
+            self._abandon(job.session_id, Overloaded("the device is out of memory"))
+        except Exception as error:
+            for job, _ in batch:
+                self._abandon(job.session_id, error)
+        else:
+            for job, draw, answer in zip(answered, draws, answers, strict=True):
+                self._resume(job, draw.error or answer)
+        return True
+
+    def _resume(self, job: Job, answer: Answer | Exception) -> None:
+        try:
+            if isinstance(answer, Exception):
+                raise answer
+            job.query = job.program.send(answer)
+        except StopIteration as finished:
+            self._finish(job.session_id, finished.value)
+        except Exception as error:
+            self._abandon(job.session_id, error)
+
+    def _interrupt(self, session_id: str) -> None:
+        if session_id in self._jobs:
+            self._finish(session_id, Superseded("a later call took over the session"))
+
+    def _finish(self, session_id: str, outcome: object) -> None:
+        job, future = self._jobs.pop(session_id)
+        job.sequence.busy = False
+        self.sessions.touch(session_id)
+        _settle(future, outcome)
+
+    def _abandon(self, session_id: str, error: Exception | None) -> None:
+        _, future = self._jobs.pop(session_id)
+        self.sessions.release(session_id)
+        _settle(future, error)
+
+
+def _settle(future: Future[Any], outcome: object) -> None:
+    with contextlib.suppress(InvalidStateError):  # the caller may hang up at any moment
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)

@@ -1,0 +1,1 @@
+"""Numba kernels, compiled for the processor that runs them."""

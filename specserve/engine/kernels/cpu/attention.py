@@ -1,0 +1,165 @@
+"""Paged attention over prompts and trees. A task is one block of rows and one key head.
+
+A hidden slot gets weight 0, which changes no sum, and the softmax's total is added up in integers.
+So a token's result is the same to the bit as a node of any tree and as part of any prompt.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from specserve.engine.kernels.cpu import tile
+from specserve.engine.kernels.cpu.cache import LAYOUT, page_offset
+from specserve.engine.kernels.cpu.intrinsics import (
+    FLOAT16,
+    FLOAT32,
+    arguments,
+    exp,
+    floats,
+    integers,
+    kernel,
+    largest,
+    record_at,
+    to_int32,
+)
+from specserve.engine.kernels.cpu.machine import PANEL, TILE_ROWS
+from specserve.engine.step import ANCESTORS, END, FIRST_ROW, POSITION, PREFIX, ROW_COUNT, TABLE
+
+ATTEND = arguments(
+    f"{LAYOUT} qkv heads rows row_count blocks pages window slopes out", "scale soft_cap"
+)
+_ONE = 2**30  # weight 1 in the integer sum
+
+_float32 = tile.tile_product(tile.Float32())
+_float16 = tile.tile_product(tile.Float16())
+_bfloat16 = tile.tile_product(tile.BFloat16())
+
+
+def scratch_bytes(slots: int, head_dim: int) -> int:
+    return TILE_ROWS * 4 * (slots + 2 * head_dim + 4 * PANEL)
+
+
+@kernel
+def _multiply(
+    kind: int, x: Any, first: int, steps: int, panel: int, out: Any, column: int, ahead: int
+) -> None:
+    """out[:, column : column + PANEL] += x[:, first : first + steps] @ panel"""
+    rows, start, stride = len(x), np.int64(x.ctypes.data) + first * 4, x.strides[0]
+    sums, sums_stride = np.int64(out.ctypes.data) + column * 4, out.strides[0]
+    if kind == FLOAT32:
+        _float32(rows, steps, start, stride, panel, sums, sums_stride, ahead, PANEL * 4)
+    elif kind == FLOAT16:
+        _float16(rows, steps, start, stride, panel, sums, sums_stride, ahead, PANEL * 2)
+    else:
+        _bfloat16(rows, steps, start, stride, panel, sums, sums_stride, ahead, PANEL * 2)
+
+
+@kernel
+def _clear(x: Any) -> None:
+    flat = floats(np.int64(x.ctypes.data), x.size)
+    for i in range(len(flat)):
+        flat[i] = 0
+
+
+@kernel
+def _bias_and_mask(a: Any, scores: Any, start: int, row: Any, head: int) -> None:
+    """`scores` belong to the slots from `start` on."""
+    if a.soft_cap:
+        cap, twice_inverse = np.float32(a.soft_cap), np.float32(2 / a.soft_cap)
+        for i in range(len(scores)):  # cap * tanh(score / cap)
+            scores[i] = cap - (cap + cap) / (exp(scores[i] * twice_inverse) + np.float32(1))
+
+    position, prefix, ancestors = row[POSITION], row[PREFIX], row[ANCESTORS]
+    oldest = position - a.window + 1 if a.window else 0
+    slope = floats(a.slopes, a.heads)[head] if a.slopes else np.float32(0)
+    if a.slopes:
+        for i in range(prefix - start):
+            scores[i] -= slope * np.float32(position - start - i)
+    for i in range(min(oldest, prefix) - start):
+        scores[i] = -np.inf
+    key_position = prefix
+    for slot in range(prefix, start + len(scores)):
+        seen = ancestors & 1
+        ancestors >>= 1
+        if seen and key_position >= oldest:
+            scores[slot - start] -= slope * np.float32(position - key_position)
+        else:
+            scores[slot - start] = -np.inf
+        key_position += seen
+
+
+@kernel
+def _exponentiate(scores: Any) -> Any:
+    """Turn scores into weights, and return the factor that makes them add up to 1."""
+    peak = largest(np.int64(scores.ctypes.data), len(scores))
+    total = 0
+    for i in range(len(scores)):
+        scores[i] = exp(scores[i] - peak)
+        total += to_int32(scores[i] * np.float32(_ONE) + np.float32(0.5))
+    return np.float32(_ONE / total)
+
+
+@kernel
+def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scratch: int) -> None:
+    """Attend with `count` queries, numbered from `first` by row and then by head of the group."""
+    rows = integers(a.rows, (a.row_count, 5))
+    qkv = floats(a.qkv, (a.row_count, a.heads + 2 * a.kv_heads, a.head_dim))
+    out = floats(a.out, (a.row_count, a.heads, a.head_dim))
+    group, kind, scale = a.heads // a.kv_heads, a.element_type, np.float32(a.scale)
+
+    end = block[END] - (block[FIRST_ROW] + block[ROW_COUNT] - 1 - (first + count - 1) // group)
+    first_page = max(0, rows[first // group, PREFIX] - a.window) // PANEL if a.window else 0
+    page_count = (end + PANEL - 1) // PANEL - first_page
+    pages = integers(a.pages + (block[TABLE] + first_page) * 8, page_count)
+    start = first_page * PANEL
+
+    width = (a.head_dim + PANEL - 1) // PANEL * PANEL
+    queries = floats(scratch, (count, width))
+    mixed = floats(scratch + queries.size * 4, (count, width))
+    # An odd number of cache lines in a row keeps the rows in different sets of the cache.
+    scores = floats(scratch + queries.size * 8, (count, page_count * PANEL + 16))
+    _clear(mixed)
+    _clear(scores)
+    for query in range(count):
+        row, member = divmod(first + query, group)
+        for i in range(a.head_dim):
+            queries[query, i] = qkv[row, kv_head * group + member, i] * scale
+
+    for index in range(page_count):
+        keys = a.keys + page_offset(a, kv_head, pages[index])
+        following = a.keys if index + 1 < page_count else a.values
+        ahead = following + page_offset(a, kv_head, pages[(index + 1) % page_count])
+        _multiply(kind, queries, 0, a.head_dim, keys, scores, index * PANEL, ahead)
+
+    factors = queries[0]  # the queries are no longer needed
+    for query in range(count):
+        row, member = divmod(first + query, group)
+        weights = scores[query, : page_count * PANEL]
+        _bias_and_mask(a, weights, start, rows[row], kv_head * group + member)
+        factors[query] = _exponentiate(weights)
+
+    for index in range(page_count):
+        values = a.values + page_offset(a, kv_head, pages[index])
+        ahead = a.values + page_offset(a, kv_head, pages[min(index + 1, page_count - 1)])
+        slots = min(PANEL, end - start - index * PANEL)
+        for column in range(0, width, PANEL):
+            at = a.head_bytes // width * column
+            _multiply(kind, scores, index * PANEL, slots, values + at, mixed, column, ahead + at)
+
+    for query in range(count):
+        row, member = divmod(first + query, group)
+        for i in range(a.head_dim):
+            out[row, kv_head * group + member, i] = mixed[query, i] * factors[query]
+
+
+@kernel
+def attend(record: int, task: int, scratch: int) -> None:
+    a = record_at(record, ATTEND)
+    index, kv_head = divmod(task, a.kv_heads)
+    block = integers(a.blocks + index * 4 * 8, 4)
+    group = a.heads // a.kv_heads
+    first, count = block[FIRST_ROW] * group, block[ROW_COUNT] * group
+    if count:
+        size = tile.tile_size(count)
+        for done in range(0, count, size):
+            _attend_tile(a, block, kv_head, first + done, min(size, count - done), scratch)

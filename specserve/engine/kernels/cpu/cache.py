@@ -1,0 +1,128 @@
+"""Keys and values, stored as the panels that attention multiplies. A page is PANEL slots.
+
+For one head, a page of keys is a panel [head_dim, slot], and a page of values is a panel
+[slot, PANEL dimensions] for every PANEL dimensions.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from specserve.engine.kernels.cpu.intrinsics import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    arguments,
+    floats,
+    halves,
+    inline,
+    integers,
+    kernel,
+    record_at,
+    to_bfloat16,
+    to_float16,
+)
+from specserve.engine.kernels.cpu.machine import PANEL
+from specserve.engine.kernels.cpu.rowwise import normalise
+from specserve.engine.step import ADDRESS, POSITION
+
+# `keys` and `values` point at one layer's first head in page 0.
+LAYOUT = "keys values element_type page_bytes head_bytes kv_heads head_dim"
+
+
+@inline
+def page_offset(a: Any, head: int, page: int) -> int:
+    return int(page * a.page_bytes + head * a.head_bytes)
+
+
+@inline
+def _column(element_type: int, column: int) -> int:
+    """Where a column lies in a row of a panel: see `tile.BFloat16`."""
+    half = PANEL // 2
+    return column % half * 2 + column // half if element_type == BFLOAT16 else column
+
+
+@inline
+def _key_index(element_type: int, offset: int, dimension: int) -> int:
+    return dimension * PANEL + _column(element_type, offset)
+
+
+@inline
+def _value_index(element_type: int, offset: int, dimension: int) -> int:
+    return (dimension // PANEL * PANEL + offset) * PANEL + _column(element_type, dimension % PANEL)
+
+
+@inline
+def _write(page: int, element_type: int, index: int, value: Any) -> None:
+    if element_type == FLOAT32:
+        floats(page + index * 4, 1)[0] = value
+    else:
+        narrow = to_float16(value) if element_type == FLOAT16 else to_bfloat16(value)
+        halves(page + index * 2, 1)[0] = narrow
+
+
+@kernel
+def _rotate(x: Any, angles: Any) -> None:
+    half = len(x) // 2
+    low, high, cosines, sines = x[:half], x[half:], angles[:half], angles[half:]
+    for i in range(half):
+        first, second = low[i], high[i]
+        low[i] = first * cosines[i] - second * sines[i]
+        high[i] = second * cosines[i] + first * sines[i]
+
+
+STORE = arguments(f"{LAYOUT} qkv heads rows row_count rotary head_norms", "eps")
+
+
+@kernel
+def store(record: int, kv_head: int, scratch: int) -> None:
+    """Normalise and rotate the queries and keys of one group of heads, and cache its rows."""
+    a = record_at(record, STORE)
+    rows = integers(a.rows, (a.row_count, 5))
+    qkv = floats(a.qkv, (a.row_count, a.heads + 2 * a.kv_heads, a.head_dim))
+    group, element_type = a.heads // a.kv_heads, a.element_type
+    for row in range(a.row_count):
+        key, value = qkv[row, a.heads + kv_head], qkv[row, a.heads + a.kv_heads + kv_head]
+        for member in range(group + 1):
+            is_key = np.int64(member == group)
+            x = key if is_key else qkv[row, kv_head * group + member]
+            if a.head_norms:
+                normalise(x, floats(a.head_norms, (2, a.head_dim))[is_key], a.eps, x)
+            if a.rotary:
+                _rotate(x, floats(a.rotary + rows[row, POSITION] * a.head_dim * 4, a.head_dim))
+        if rows[row, ADDRESS] < 0:
+            continue
+        page, offset = divmod(rows[row, ADDRESS], PANEL)
+        keys = a.keys + page_offset(a, kv_head, page)
+        values = a.values + page_offset(a, kv_head, page)
+        for i in range(len(key)):
+            _write(keys, element_type, _key_index(element_type, offset, i), key[i])
+            _write(values, element_type, _value_index(element_type, offset, i), value[i])
+
+
+@inline
+def _copy(element_type: int, source: int, source_index: int, to: int, to_index: int) -> None:
+    if element_type == FLOAT32:
+        floats(to + to_index * 4, 1)[0] = floats(source + source_index * 4, 1)[0]
+    else:
+        halves(to + to_index * 2, 1)[0] = halves(source + source_index * 2, 1)[0]
+
+
+MOVE = arguments(f"{LAYOUT} pairs pair_count")
+
+
+@kernel
+def move(record: int, layer: int, scratch: int) -> None:
+    a = record_at(record, MOVE)
+    pairs, kind = integers(a.pairs, (2, a.pair_count)), a.element_type
+    for head in range(layer * a.kv_heads, (layer + 1) * a.kv_heads):
+        for pair in range(a.pair_count):
+            old_page, old = divmod(pairs[0, pair], PANEL)
+            new_page, new = divmod(pairs[1, pair], PANEL)
+            source, to = page_offset(a, head, old_page), page_offset(a, head, new_page)
+            keys, values = a.keys, a.values
+            for i in range(a.head_dim):
+                old_index, new_index = _key_index(kind, old, i), _key_index(kind, new, i)
+                _copy(kind, keys + source, old_index, keys + to, new_index)
+                old_index, new_index = _value_index(kind, old, i), _value_index(kind, new, i)
+                _copy(kind, values + source, old_index, values + to, new_index)

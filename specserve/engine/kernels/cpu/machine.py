@@ -1,0 +1,18 @@
+"""The shape of the kernels on this processor."""
+
+from numba.core import codegen, config
+
+# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES build the kernels of another processor, as the tests do.
+_FEATURES = (
+    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+).split(",")
+
+HAS_AVX512 = "+avx512bw" in _FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
+HAS_BF16_DOT = HAS_AVX512 and "+avx512bf16" in _FEATURES
+
+# A tile of TILE_ROWS x PANEL float32 sums fills three quarters of the vector registers:
+# 24 of 32 with AVX-512 and NEON, 12 of 16 with AVX2.
+PANEL = 32 if HAS_AVX512 else 16
+TILE_ROWS = 12 if HAS_AVX512 else 6
+CACHE_LINE = 64

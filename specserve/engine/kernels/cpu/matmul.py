@@ -1,0 +1,172 @@
+"""Matrix products that read each weight from memory once, however many rows there are.
+
+Weights are packed into panels of PANEL columns. Rows are *staged*: converted to what the panel
+format multiplies, and cut into blocks of depth, so that a block of a panel stays in the first-level
+cache while every row passes over it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specserve.engine.kernels.cpu import tile
+from specserve.engine.kernels.cpu.intrinsics import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    arguments,
+    floats,
+    from_bits,
+    halves,
+    kernel,
+    record_at,
+    to_bfloat16,
+    to_bits,
+    to_int32,
+)
+from specserve.engine.kernels.cpu.machine import CACHE_LINE, HAS_BF16_DOT, PANEL
+from specserve.engine.kernels.cpu.memory import ELEMENT_TYPES, allocate
+
+BFLOAT16_PAIRS, INT8_PAIRS = 3, 4  # the panel formats beyond the three element types
+import os
+
+BLOCK_STEPS = int(os.environ.get("BS", 128))  # also keeps the sums of INT8_PAIRS within 32 bits
+AHEAD = int(os.environ.get("AH", 8192))
+STAGED_ROW = CACHE_LINE + BLOCK_STEPS * 4  # bytes; the line in front ends with the row's scale
+
+
+@dataclass(frozen=True)
+class Matrix:
+    form: int
+    steps: int
+    panels: Tensor  # [panels, steps, ...]
+    scales: Tensor  # [panels * PANEL] float32
+    bias: Tensor  # [panels * PANEL] float32
+
+    def staged_bytes(self, rows: int) -> int:
+        return -(-self.steps // BLOCK_STEPS) * rows * STAGED_ROW
+
+
+def pack(weight: Tensor, bias: Tensor | None, quantise: bool) -> Matrix:
+    outputs, inputs = weight.shape
+    spare = -outputs % PANEL
+    form = ELEMENT_TYPES[weight.dtype]
+    scales = torch.ones(outputs)
+    if quantise:
+        form, weight = INT8_PAIRS, weight.float()
+        scales = weight.abs().amax(dim=1).clamp(min=1e-30) / 127
+        weight = (weight / scales[:, None]).round_().to(torch.int8)
+    elif form == BFLOAT16 and HAS_BF16_DOT:
+        form = BFLOAT16_PAIRS
+
+    paired = form >= BFLOAT16_PAIRS
+    if spare or (paired and inputs % 2):
+        weight = torch.nn.functional.pad(weight, (0, inputs % 2 if paired else 0, 0, spare))
+    if paired:  # move each pair as one element
+        weight = weight.contiguous().view(torch.int16 if quantise else torch.int32)
+    steps = weight.shape[1]
+    if form == BFLOAT16:
+        columns = weight.reshape(-1, 2, PANEL // 2, steps).permute(0, 3, 2, 1)
+    else:
+        columns = weight.reshape(-1, PANEL, steps).transpose(1, 2)
+    panels = allocate(columns.shape, weight.dtype).copy_(columns)
+    bias = torch.zeros(outputs) if bias is None else bias.float()
+    scales, bias = (torch.nn.functional.pad(vector, (0, spare)) for vector in (scales, bias))
+    return Matrix(form, steps, panels, scales, bias)
+
+
+STAGE = arguments("x rows inputs form staged")
+
+
+@kernel
+def _quantise(values: Any, address: int) -> None:
+    magnitude = np.int32(0)  # the bits of positive floats sort as the floats do
+    for i in range(len(values)):
+        magnitude = max(magnitude, np.int32(to_bits(values[i]) & 0x7FFFFFFF))
+    scale = max(from_bits(magnitude), np.float32(1e-30)) / np.float32(32767)
+    floats(address - 4, 1)[0] = scale
+    out, inverse = halves(address, len(values)), np.float32(1) / scale
+    for i in range(len(values)):
+        out[i] = to_int32(np.rint(values[i] * inverse))
+
+
+@kernel
+def stage(record: int, row: int, scratch: int) -> None:
+    a = record_at(record, STAGE)
+    x = floats(a.x, (a.rows, a.inputs))[row]
+    depth = BLOCK_STEPS * (2 if a.form >= BFLOAT16_PAIRS else 1)
+    for block in range((a.inputs + depth - 1) // depth):
+        values = x[block * depth : (block + 1) * depth]
+        address = a.staged + (block * a.rows + row) * STAGED_ROW + CACHE_LINE
+        wide, narrow = floats(address, len(values)), halves(address, len(values) + 1)
+        if len(values) % 2:
+            narrow[len(values)] = 0  # completes the last pair
+        if a.form == INT8_PAIRS:
+            _quantise(values, address)
+        elif a.form == BFLOAT16_PAIRS:
+            for i in range(len(values)):
+                narrow[i] = to_bfloat16(values[i])
+        else:
+            for i in range(len(values)):
+                wide[i] = values[i]
+
+
+def _panel_product(form: tile.Float32) -> Any:
+    multiply, step_bytes = tile.tile_product(form), form.step_bytes
+
+    @kernel
+    def product(a: Any, panel: int, sums: int) -> None:
+        size = tile.tile_size(a.rows)
+        tiles = (a.rows + size - 1) // size
+        share = (step_bytes + tiles - 1) // tiles  # each tile prefetches its part of a block
+        for block in range((a.steps + BLOCK_STEPS - 1) // BLOCK_STEPS):
+            steps = min(BLOCK_STEPS, a.steps - block * BLOCK_STEPS)
+            weights = a.panels + (panel * a.steps + block * BLOCK_STEPS) * step_bytes
+            ahead = weights + (AHEAD if tiles == 1 else BLOCK_STEPS * step_bytes)
+            for index in range(tiles):
+                row = index * size
+                x = a.staged + (block * a.rows + row) * STAGED_ROW + CACHE_LINE
+                out = sums + row * PANEL * 4
+                rows = min(size, a.rows - row)
+                multiply(rows, steps, x, STAGED_ROW, weights, out, PANEL * 4, ahead, share)
+                ahead += steps * share
+
+    return product
+
+
+_float32 = _panel_product(tile.Float32())
+_float16 = _panel_product(tile.Float16())
+_bfloat16 = _panel_product(tile.BFloat16Pairs() if HAS_BF16_DOT else tile.BFloat16())
+_int8 = _panel_product(tile.Int8Pairs())
+
+MULTIPLY = arguments("staged rows form steps panels scales bias out outputs add tasks")
+
+
+@kernel
+def multiply(record: int, task: int, scratch: int) -> None:
+    a = record_at(record, MULTIPLY)
+    count = (a.outputs + PANEL - 1) // PANEL
+    flat, sums = floats(scratch, a.rows * PANEL), floats(scratch, (a.rows, PANEL))
+    for panel in range(count * task // a.tasks, count * (task + 1) // a.tasks):
+        for i in range(len(flat)):
+            flat[i] = 0
+        if a.form == FLOAT32:
+            _float32(a, panel, scratch)
+        elif a.form == FLOAT16:
+            _float16(a, panel, scratch)
+        elif a.form == INT8_PAIRS:
+            _int8(a, panel, scratch)
+        else:
+            _bfloat16(a, panel, scratch)
+
+        first = panel * PANEL
+        scales, bias = floats(a.scales + first * 4, PANEL), floats(a.bias + first * 4, PANEL)
+        width, add = min(PANEL, a.outputs - first), a.add
+        for row in range(a.rows):
+            out = floats(a.out + (row * a.outputs + first) * 4, width)
+            for i in range(width):
+                value = sums[row, i] * scales[i] + bias[i]
+                out[i] = out[i] + value if add else value

@@ -1,0 +1,165 @@
+"""The engine's ops on a CPU. Activations are float32; weights and cache keep the model's type."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specserve.engine.kernels.cpu import attention, matmul, sampling
+from specserve.engine.kernels.cpu.machine import PANEL, TILE_ROWS
+from specserve.engine.kernels.cpu.memory import ELEMENT_TYPES, allocate
+from specserve.engine.kernels.cpu.tape import Call, Kernel, Player, Tape
+from specserve.engine.kernels.ops import Attention, Filters, Ranking
+from specserve.engine.resources import available_memory, cores_id
+from specserve.engine.step import Shape, Step
+from specserve.limits import MAX_TREE_NODES
+
+_TASK_BYTES = int(
+    os.environ.get("TB", 1 << 19)
+)  # of weights: shorter runs lose their prefetching, longer ones balance badly
+
+
+@dataclass(frozen=True)
+class CpuCache:
+    pages: Tensor  # [pages, keys or values, layers, kv_heads, elements]
+    head_dim: int
+    run: Callable[..., None]
+
+    def layout(self, layer: int) -> dict[str, Any]:
+        return {
+            "keys": self.pages[0, 0, layer],
+            "values": self.pages[0, 1, layer],
+            "element_type": ELEMENT_TYPES[self.pages.dtype],
+            "page_bytes": self.pages.stride(0) * self.pages.itemsize,
+            "head_bytes": self.pages.stride(3) * self.pages.itemsize,
+            "kv_heads": self.pages.shape[3],
+            "head_dim": self.head_dim,
+        }
+
+    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        pairs, layers = torch.tensor([sources, destinations]), self.pages.shape[2]
+        self.run(Kernel.MOVE, layers, pairs=pairs, pair_count=len(sources), **self.layout(0))
+
+
+class CpuOps:
+    device = torch.device("cpu")
+    page_size = PANEL
+    block_rows = 4 * TILE_ROWS
+    max_rows = 288
+    chunk_rows = 144
+    steps_ahead = 1
+
+    def __init__(self, threads: int) -> None:
+        self.hardware_id = cores_id()
+        self._threads = threads
+        self._player = Player(threads)
+        self._player.reserve(self.max_rows * PANEL * 4)
+        self._staged = torch.empty(0)
+        self._recording: list[Call] | None = None
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def matrix(self, weight: Tensor, bias: Tensor | None, quantise: bool) -> matmul.Matrix:
+        matrix = matmul.pack(weight, bias, quantise)
+        if len(self._staged) < (size := matrix.staged_bytes(self.max_rows)):
+            self._staged = allocate((size,), torch.uint8)
+        return matrix
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def cache_budget(self) -> int:
+        return int(0.4 * available_memory())  # the other model may live on this machine too
+
+    def cache(self, layers: Sequence[Attention], pages: int, dtype: torch.dtype) -> CpuCache:
+        kv_heads, head_dim = layers[0].kv_heads, layers[0].head_dim
+        elements = (head_dim + -head_dim % PANEL) * PANEL
+        self._player.reserve(attention.scratch_bytes(pages * PANEL + MAX_TREE_NODES, head_dim))
+        # Page by page, so that only pages in use take memory. The gap after each keeps one head's
+        # pages out of the same sets of the processor's cache.
+        shape = (2, len(layers), kv_heads, elements)
+        storage = allocate((pages, math.prod(shape) + elements), dtype)
+        return CpuCache(storage[:, :-elements].unflatten(1, shape), head_dim, self._run)
+
+    def gather(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
+        self._run(
+            Kernel.GATHER,
+            len(out),
+            table=table,
+            element_type=ELEMENT_TYPES[table.dtype],
+            width=table.shape[1],
+            indices=indices,
+            index_stride=indices.stride(0),
+            out=out,
+        )
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        self._run(Kernel.RMS_NORM, len(x), x=x, weight=weight, width=x.shape[1], out=out, eps=eps)
+
+    def linear(self, x: Tensor, matrix: matmul.Matrix, out: Tensor, add: bool = False) -> None:
+        rows, inputs = x.shape
+        shared = {"rows": rows, "form": matrix.form, "staged": self._staged}
+        self._run(Kernel.STAGE, rows, x=x, inputs=inputs, **shared)
+        turns = max(1, matrix.panels.nbytes // (self._threads * _TASK_BYTES))
+        tasks = min(self._threads * turns, len(matrix.panels))
+        self._run(
+            Kernel.MULTIPLY,
+            tasks,
+            tasks=tasks,
+            steps=matrix.steps,
+            panels=matrix.panels,
+            scales=matrix.scales,
+            bias=matrix.bias,
+            out=out,
+            outputs=out.shape[1],
+            add=add,
+            **shared,
+        )
+
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        self._run(Kernel.SWIGLU, len(out), gate_up=gate_up, width=out.shape[1], out=out)
+
+    def attention(
+        self, qkv: Tensor, spec: Attention, cache: CpuCache, step: Step, out: Tensor
+    ) -> None:
+        arguments = vars(spec) | cache.layout(spec.layer) | step._asdict()
+        arguments |= {"qkv": qkv, "row_count": len(qkv), "out": out}
+        self._run(Kernel.STORE, spec.kv_heads, **arguments)
+        self._run(Kernel.ATTEND, len(step.blocks) * spec.kv_heads, **arguments)
+
+    def rank(self, logits: Tensor, filters: Filters, out: Ranking) -> None:
+        rows, width = logits.shape
+        self._player.reserve(sampling.scratch_bytes(width))
+        sizes = {"stride": logits.stride(0), "width": width, "count": out.tokens.shape[1]}
+        self._run(Kernel.RANK, rows, logits=logits, **sizes, **filters._asdict(), **out._asdict())
+
+    def pad(self, shape: Shape) -> Shape:
+        return shape
+
+    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
+        calls = self._recording = []
+        try:
+            operations()
+        finally:
+            self._recording = None
+        return functools.partial(self._player.play, Tape(calls))
+
+    def upload(self, array: np.ndarray, out: Tensor) -> None:
+        out.numpy()[...] = array
+
+    def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        return [tensor.numpy() for tensor in tensors]
+
+    def _run(self, kernel: Kernel, tasks: int, /, **arguments: Any) -> None:
+        call = Call(kernel, tasks, arguments)
+        if self._recording is None:
+            self._player.play(Tape([call]))
+        else:
+            self._recording.append(call)

@@ -1,0 +1,153 @@
+"""Filters a row of logits and ranks its tokens under Gumbel noise, without sorting."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from specserve.engine.kernels.cpu.intrinsics import (
+    arguments,
+    exp,
+    floats,
+    from_bits,
+    inline,
+    integers,
+    kernel,
+    largest,
+    leading_zeros,
+    record_at,
+    reduction,
+    to_bits,
+)
+from specserve.noise import GOLDEN, MIX_1, MIX_2
+
+RANK = arguments("logits stride width settings keys count tokens scores probabilities normalisers")
+_GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)
+_LOWEST = np.finfo(np.float32).min
+_RUN = 64  # tokens that one comparison can rule out
+
+
+def scratch_bytes(width: int) -> int:
+    return 2 * 4 * width
+
+
+@inline
+def _hash(key: int, token: int) -> Any:
+    """The bits behind `noise.uniform`."""
+    x = np.uint64(key) + np.uint64(token) * _GOLDEN
+    x = (x ^ x >> np.uint64(30)) * _MIX_1
+    x = (x ^ x >> np.uint64(27)) * _MIX_2
+    return x ^ x >> np.uint64(31)
+
+
+@inline
+def _flip(bits: int) -> int:
+    """Maps the bits of floats to integers in the floats' order, and back."""
+    return bits ^ 0x7FFFFFFF if bits < 0 else bits
+
+
+@reduction
+def _mass(logits: Any, weights: Any, floor: Any) -> float:
+    total = 0.0
+    for i in range(len(logits)):
+        weight = weights[i]
+        total += weight if logits[i] >= floor else np.float32(0)
+    return total
+
+
+@kernel
+def _highest_floor(logits: Any, weights: Any, needed: float, floor: Any, peak: Any) -> Any:
+    """The highest logit, from `floor` up, at and above which the weights add up to `needed`."""
+    low, high = _flip(np.int64(to_bits(floor))), _flip(np.int64(to_bits(peak)))
+    while low < high:
+        middle = (low + high + 1) >> 1
+        if _mass(logits, weights, from_bits(_flip(middle))) >= needed:
+            low = middle
+        else:
+            high = middle - 1
+    return from_bits(_flip(low))
+
+
+@kernel
+def _filter(logits: Any, settings: Any, peak: Any, scratch: int) -> tuple[Any, float]:
+    """Apply top-k, top-p and min-p in that order. Return the floor and the weight above it."""
+    temperature, top_k, top_p, min_p = settings[0], settings[1], settings[2], settings[3]
+    weights, floor = floats(scratch, len(logits)), np.float32(_LOWEST)
+    if 0 < top_k < len(logits):
+        for i in range(len(logits)):
+            weights[i] = 1
+        floor = _highest_floor(logits, weights, np.float64(top_k), floor, peak)
+    inverse = np.float32(1) / temperature
+    for i in range(len(logits)):
+        weights[i] = exp((logits[i] - peak) * inverse)
+    if top_p < 1:
+        total = _mass(logits, weights, floor)
+        # Tokens this light cannot be in the nucleus, and most are: search only the others.
+        negligible, count = np.float32((1 - top_p) * total / len(logits)), 0
+        heavy = floats(scratch + len(logits) * 4, len(logits))
+        for i in range(len(logits)):
+            if weights[i] >= negligible and logits[i] >= floor:
+                heavy[count], weights[count] = logits[i], weights[i]
+                count += 1
+        logits = heavy[:count]
+        floor = _highest_floor(logits, weights, top_p * total, floor, peak)
+    if min_p > 0:
+        floor = max(floor, np.float32(peak + temperature * math.log(min_p)))
+    return floor, _mass(logits, weights, floor)
+
+
+@kernel
+def _select(
+    logits: Any, floor: Any, temperature: float, key: int, tokens: Any, scores: Any
+) -> None:
+    for place in range(len(tokens)):
+        tokens[place], scores[place] = 0, -np.inf
+    last = len(tokens) - 1
+    for start in range(0, len(logits), _RUN):
+        stop = min(start + _RUN, len(logits))
+        best = largest(np.int64(logits.ctypes.data) + start * 4, stop - start)
+        if best < floor or best + temperature * 29 < scores[last]:  # the noise stays below 29
+            continue
+        for token in range(start, stop):
+            score = logits[token]
+            if not score >= floor:
+                continue
+            if temperature:
+                bits = _hash(key, token)
+                # The noise is below -log(uniform), which rules most tokens out with no logarithm.
+                if score + temperature * 0.7 * (leading_zeros(bits) + 1) < scores[last]:
+                    continue
+                uniform = ((bits >> np.uint64(24)) + 0.5) / 2.0**40
+                score = np.float32(score - temperature * math.log(-math.log1p(-uniform)))
+            if score > scores[last]:
+                place = last
+                while place and score > scores[place - 1]:
+                    tokens[place], scores[place] = tokens[place - 1], scores[place - 1]
+                    place -= 1
+                tokens[place], scores[place] = token, score
+
+
+@kernel
+def rank(record: int, row: int, scratch: int) -> None:
+    a = record_at(record, RANK)
+    logits = floats(a.logits + row * a.stride * 4, a.width)
+    settings, key = floats(a.settings + row * 16, 4), integers(a.keys + row * 8, 1)[0]
+    tokens = integers(a.tokens + row * a.count * 8, a.count)
+    scores = floats(a.scores + row * a.count * 4, a.count)
+    probabilities = floats(a.probabilities + row * a.count * 4, a.count)
+    normalisers = floats(a.normalisers + row * 12, 3)
+
+    temperature = np.float64(settings[0])
+    peak = largest(np.int64(logits.ctypes.data), a.width)
+    floor, total = np.float32(_LOWEST), 1.0
+    if temperature:
+        floor, total = _filter(logits, settings, peak, scratch)
+    _select(logits, floor, temperature, key, tokens, scores)
+    for place in range(a.count):
+        if scores[place] == -np.inf:
+            probabilities[place] = 0
+        elif temperature:
+            probabilities[place] = math.exp((logits[tokens[place]] - peak) / temperature) / total
+        else:
+            probabilities[place] = place == 0
+    normalisers[0], normalisers[1], normalisers[2] = floor, peak, total

@@ -1,0 +1,151 @@
+"""Runs a list of kernel calls on every core, with no Python in between: a CUDA graph for CPUs.
+
+Each call is split into tasks. Threads take the next task once all earlier calls are done, so none
+waits for a thread that has not woken yet. Between tapes they sleep, which leaves the cores to
+another service on the same machine.
+"""
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Sequence
+from enum import IntEnum
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from specserve.engine.kernels.cpu import attention, cache, matmul, rowwise, sampling
+from specserve.engine.kernels.cpu.intrinsics import (
+    atomic_claim,
+    atomic_increment,
+    atomic_read,
+    kernel,
+    yield_core,
+)
+from specserve.engine.kernels.cpu.machine import CACHE_LINE
+from specserve.engine.kernels.cpu.memory import allocate
+
+Kernel = IntEnum("Kernel", "GATHER RMS_NORM SWIGLU STAGE MULTIPLY STORE MOVE ATTEND RANK")
+_RECORDS = (
+    *(rowwise.GATHER, rowwise.RMS_NORM, rowwise.SWIGLU, matmul.STAGE, matmul.MULTIPLY),
+    *(cache.STORE, cache.MOVE, attention.ATTEND, sampling.RANK),
+)
+# A line of a tape: the kernel, its first ticket, the ticket after its last, then its record.
+_KERNEL, _FIRST, _END, _RECORD = range(4)
+_LINE_WORDS = _RECORD + max(len(record) for record in _RECORDS)
+_SPINS_BEFORE_YIELDING = 4000
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    tasks: int
+    arguments: dict[str, Any]  # holds the tensors, so that their addresses stay valid
+
+
+class Tape:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls
+        self.lines = np.zeros((len(calls), _LINE_WORDS), dtype=np.int64)
+        tickets = 0
+        for line, (which, tasks, arguments) in zip(self.lines, calls, strict=True):
+            record = _RECORDS[which - 1]
+            values = (arguments[name] for name in record.names or ())
+            fields = tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values)
+            line[:_RECORD] = which, tickets, tickets + tasks
+            line[_RECORD : _RECORD + len(record)].view(record)[0] = fields
+            tickets += tasks
+
+
+@kernel
+def _run_task(which: int, record: int, task: int, scratch: int) -> None:
+    if which == Kernel.MULTIPLY:
+        matmul.multiply(record, task, scratch)
+    elif which == Kernel.STAGE:
+        matmul.stage(record, task, scratch)
+    elif which == Kernel.RMS_NORM:
+        rowwise.rms_norm(record, task, scratch)
+    elif which == Kernel.SWIGLU:
+        rowwise.swiglu(record, task, scratch)
+    elif which == Kernel.GATHER:
+        rowwise.gather(record, task, scratch)
+    elif which == Kernel.STORE:
+        cache.store(record, task, scratch)
+    elif which == Kernel.MOVE:
+        cache.move(record, task, scratch)
+    elif which == Kernel.ATTEND:
+        attention.attend(record, task, scratch)
+    else:
+        sampling.rank(record, task, scratch)
+
+
+@kernel
+def _wait(counter: int, count: int) -> None:
+    spins = 0
+    while atomic_read(counter) < count:
+        spins += 1
+        if spins > _SPINS_BEFORE_YIELDING:
+            yield_core()
+
+
+def _compile_player() -> Any:
+    # Numba checks its cache against this file and the closure, not against the kernels' files.
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    sources = hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()[:7]
+    version = int.from_bytes(sources, "little")
+
+    @numba.njit("i8(i8[:, ::1], i8[::1], i8, b1)", nogil=True, cache=True)
+    def play(lines: Any, counters: Any, scratch: int, to_the_end: bool) -> int:
+        claimed = np.int64(counters.ctypes.data)
+        finished = claimed + CACHE_LINE
+        for line in lines:
+            record = np.int64(line.ctypes.data) + _RECORD * 8
+            while True:
+                ticket = atomic_read(claimed)
+                if ticket >= line[_END]:
+                    break
+                _wait(finished, line[_FIRST])
+                if atomic_claim(claimed, ticket):
+                    _run_task(line[_KERNEL], record, ticket - line[_FIRST], scratch)
+                    atomic_increment(finished)
+        if to_the_end:
+            _wait(finished, lines[-1, _END])
+        return version
+
+    return play
+
+
+class Player:
+    """The calling thread and `threads - 1` helpers."""
+
+    def __init__(self, threads: int) -> None:
+        self._play = _compile_player()
+        self._threads = threads
+        self._scratch = allocate((threads, CACHE_LINE), torch.uint8)
+        self._addresses = [row.data_ptr() for row in self._scratch]
+        self._queue: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
+        for _ in range(threads - 1):
+            threading.Thread(target=_help, args=(self._queue, self._play), daemon=True).start()
+            weakref.finalize(self, self._queue.put, None)
+
+    def reserve(self, size: int) -> None:
+        """Give each thread at least `size` bytes of scratch memory."""
+        if size > self._scratch.shape[1]:
+            self._scratch = allocate((self._threads, size + -size % 4096), torch.uint8)
+            self._addresses = [row.data_ptr() for row in self._scratch]
+
+    def play(self, tape: Tape) -> None:
+        counters = np.zeros(2 * CACHE_LINE // 8, dtype=np.int64)
+        if tape.lines[-1, _END] > 1:
+            for scratch in self._addresses[1:]:
+                self._queue.put((tape.lines, counters, scratch, False))
+        self._play(tape.lines, counters, self._addresses[0], True)
+
+
+def _help(queue: SimpleQueue[tuple[Any, ...] | None], play: Any) -> None:
+    for arguments in iter(queue.get, None):
+        play(*arguments)

@@ -1,0 +1,199 @@
+"""The one inner loop behind matrix products and attention: a few rows times a panel of columns.
+
+The sums stay in registers, and each is added up in order of depth, so a row's result is the same
+in any tile. The loop is written as LLVM vectors, which become AVX-512, AVX2 or NEON code.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from specserve.engine.kernels.cpu.intrinsics import F32, I8, I16, I32, I64, call, inline
+from specserve.engine.kernels.cpu.machine import (
+    CACHE_LINE,
+    HAS_AVX2,
+    HAS_AVX512,
+    PANEL,
+    TILE_ROWS,
+)
+
+HALF = PANEL // 2
+FLOATS = ir.VectorType(F32, HALF)
+WORDS = ir.VectorType(I32, HALF)
+
+
+def _load(builder: Any, kind: Any, address: Any, offset: int = 0) -> Any:
+    where = builder.gep(address, [I64(offset)])
+    return builder.load(builder.bitcast(where, kind.as_pointer()), align=1)
+
+
+def _splat(builder: Any, value: Any) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, HALF)(None), value, I32(0))
+    return builder.shuffle_vector(vector, vector, WORDS(None))
+
+
+class Float32:
+    """A panel format. Each step takes 4 bytes of every row and `step_bytes` of the panel."""
+
+    step_bytes = PANEL * 4
+    sums = FLOATS
+
+    def load(self, builder: Any, panel: Any) -> list[Any]:
+        """The left and right halves of the panel at one step."""
+        return [_load(builder, FLOATS, panel, half * HALF * 4) for half in (0, 1)]
+
+    def add_product(self, builder: Any, total: Any, weights: Any, x: Any) -> Any:
+        x = builder.bitcast(x, FLOATS)
+        return call(builder, f"llvm.fmuladd.v{HALF}f32", FLOATS, weights, x, total)
+
+    def begin(self, builder: Any, previous: Any) -> Any:
+        return previous
+
+    def end(self, builder: Any, total: Any, previous: Any, row: Any) -> Any:
+        return total
+
+
+class Float16(Float32):
+    step_bytes = PANEL * 2
+
+    def load(self, builder: Any, panel: Any) -> list[Any]:
+        kind = ir.VectorType(ir.HalfType(), HALF)
+        return [builder.fpext(_load(builder, kind, panel, at), FLOATS) for at in (0, HALF * 2)]
+
+
+class BFloat16(Float32):
+    """A word holds columns j and j + HALF. A shift and a mask turn them into float32."""
+
+    step_bytes = PANEL * 2
+
+    def load(self, builder: Any, panel: Any) -> list[Any]:
+        words = _load(builder, WORDS, panel)
+        left = builder.shl(words, WORDS([16] * HALF))
+        right = builder.and_(words, WORDS([-0x10000] * HALF))
+        return [builder.bitcast(half, FLOATS) for half in (left, right)]
+
+
+class _BrainFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+class BFloat16Pairs(Float32):
+    """A word holds two depths of a column, as do the rows: one instruction multiplies both."""
+
+    pairs = ir.VectorType(_BrainFloat(), PANEL)
+
+    def add_product(self, builder: Any, total: Any, weights: Any, x: Any) -> Any:
+        operands = (builder.bitcast(value, self.pairs) for value in (weights, x))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *operands)
+
+
+class Int8Pairs(Float32):
+    """Pairs of int8 weights times pairs of int16. A row's float32 scale stands just before it."""
+
+    step_bytes = PANEL * 2
+    sums = WORDS
+    pairs = ir.VectorType(I16, PANEL)
+
+    def load(self, builder: Any, panel: Any) -> list[Any]:
+        kind = ir.VectorType(I8, PANEL)
+        return [builder.sext(_load(builder, kind, panel, at), self.pairs) for at in (0, PANEL)]
+
+    def add_product(self, builder: Any, total: Any, weights: Any, x: Any) -> Any:
+        x = builder.bitcast(x, self.pairs)
+        if HAS_AVX2:
+            name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"
+            return builder.add(total, call(builder, name, WORDS, weights, x))
+        wide = ir.VectorType(I32, PANEL)
+        products = builder.mul(builder.sext(weights, wide), builder.sext(x, wide))
+        for first in (0, 1):
+            lanes = WORDS(list(range(first, PANEL, 2)))
+            total = builder.add(total, builder.shuffle_vector(products, products, lanes))
+        return total
+
+    def begin(self, builder: Any, previous: Any) -> Any:
+        return WORDS(None)
+
+    def end(self, builder: Any, total: Any, previous: Any, row: Any) -> Any:
+        scale = _splat(builder, _load(builder, F32, row, -4))
+        return super().add_product(builder, previous, builder.sitofp(total, FLOATS), scale)
+
+
+def _build_loop(builder: Any, form: Float32, rows: int, values: list[Any]) -> None:
+    steps, x, x_stride, panel, out, out_stride, ahead, ahead_step = values
+    x, panel, out, ahead = (builder.inttoptr(a, I8.as_pointer()) for a in (x, panel, out, ahead))
+
+    def advance(base: Any, count: Any, stride: Any) -> Any:
+        return builder.gep(base, [builder.mul(count, stride)])
+
+    row_starts = [advance(x, I64(row), x_stride) for row in range(rows)]
+    cells = [(row, half) for row in range(rows) for half in (0, 1)]
+    results, sums = {}, {}
+    for row, half in cells:
+        result = builder.bitcast(advance(out, I64(row), out_stride), FLOATS.as_pointer())
+        results[row, half] = builder.gep(result, [I64(half)])
+        first = form.begin(builder, builder.load(results[row, half], align=4))
+        sums[row, half] = cgutils.alloca_once_value(builder, first)
+
+    with cgutils.for_range(builder, steps) as loop:
+        lines = -(-form.step_bytes // CACHE_LINE)
+        for line in range(lines):
+            within = builder.udiv(builder.mul(ahead_step, I64(line)), I64(lines))
+            wanted = builder.gep(advance(ahead, loop.index, ahead_step), [within])
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(PREFETCH), I32(1))
+        weights = form.load(builder, advance(panel, loop.index, I64(form.step_bytes)))
+        for row, start in enumerate(row_starts):
+            value = _splat(builder, _load(builder, I32, advance(start, loop.index, I64(4))))
+            for half in (0, 1):
+                total = builder.load(sums[row, half])
+                builder.store(
+                    form.add_product(builder, total, weights[half], value), sums[row, half]
+                )
+
+    for row, half in cells:
+        previous = builder.load(results[row, half], align=4)
+        total = form.end(builder, builder.load(sums[row, half]), previous, row_starts[row])
+        builder.store(total, results[row, half], align=4)
+
+
+import os
+
+PREFETCH = int(os.environ.get("PF", 3))
+
+
+def tile_product(form: Float32) -> Any:
+    """Make `multiply(rows, steps, x, x_stride, panel, out, out_stride, ahead, ahead_step)`.
+
+    It adds x[:rows] @ panel to out[:rows, :PANEL]; strides are in bytes. Meanwhile it prefetches
+    `ahead_step` bytes a step from `ahead` on, so that memory and arithmetic overlap.
+    """
+
+    @intrinsic
+    def multiply(  # type: ignore[no-untyped-def]
+        typer, rows, steps, x, x_stride, panel, out, out_stride, ahead, ahead_step
+    ):
+        def build(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+            done = builder.append_basic_block()
+            switch = builder.switch(values[0], done)
+            for count in range(1, TILE_ROWS + 1):
+                case = builder.append_basic_block()
+                switch.add_case(I64(count), case)
+                builder.position_at_end(case)
+                _build_loop(builder, form, count, values[1:])
+                builder.branch(done)
+            builder.position_at_end(done)
+            return context.get_dummy_value()
+
+        return types.void(*[types.int64] * 9), build
+
+    return multiply
+
+
+@inline
+def tile_size(rows: int) -> int:
+    """Rows per tile when `rows` are shared evenly among as few tiles as hold them."""
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    return (rows + tiles - 1) // tiles

@@ -1,0 +1,112 @@
+"""What a device must provide. Everything above this interface is written once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specserve.engine.step import Shape, Step
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Everything that is fixed about one attention layer."""
+
+    layer: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int = 0  # a query sees this many positions, its own included; 0: all
+    soft_cap: float = 0.0
+    slopes: Tensor | None = None  # [heads] float32, ALiBi
+    rotary: Tensor | None = None  # [positions, head_dim] float32: cosines, then sines
+    head_norms: Tensor | None = None  # [2, head_dim] float32: RMS weights of queries, of keys
+    eps: float = 0.0
+
+
+class Cache(Protocol):
+    """Keys and values of every layer, in pages. The device chooses the layout."""
+
+    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        """Copy slots in every layer, one pair after another."""
+
+
+class Filters(NamedTuple):
+    """How each row is sampled."""
+
+    settings: Tensor  # [rows, 4] float32: temperature (0: greedy), top-k (0: off), top-p, min-p
+    keys: Tensor  # [rows] int64: see `noise.key`
+
+
+class Ranking(NamedTuple):
+    """The best tokens of each row by score: logit + temperature * Gumbel noise.
+
+    The first is a sample of the filtered distribution. Equal scores go to the lower id. Where
+    the filters leave too few tokens, the rest have id 0, score -inf and probability 0.
+    """
+
+    tokens: Tensor  # [rows, n] int64
+    scores: Tensor  # [rows, n] float32
+    probabilities: Tensor  # [rows, n] float32, after the filters; greedy: 1 for the first
+    # [rows, 3] float32: floor, peak, total. Unless greedy, a token whose logit reaches the floor
+    # has probability exp((logit - peak) / temperature) / total, and any other has none.
+    normalisers: Tensor
+
+
+class Ops(Protocol):
+    """Operations write into `out`, so that a pass uses fixed addresses and can be replayed.
+
+    A row's result depends only on that row, and in attention on the keys that it sees.
+    """
+
+    device: torch.device
+    hardware_id: str  # equal for processes that compete for the same processors
+    page_size: int  # slots in a page of the cache
+    block_rows: int  # most rows of one sequence that attention takes together
+    max_rows: int  # most rows in a pass
+    chunk_rows: int  # most rows of prompts in a pass
+    steps_ahead: int  # draft steps worth queueing before the host looks at their results
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype: ...
+
+    def matrix(self, weight: Tensor, bias: Tensor | None, quantise: bool) -> Any:
+        """Prepare an [outputs, inputs] weight for `linear`. `quantise` allows losing precision."""
+
+    def free_memory(self) -> int: ...
+
+    def cache_budget(self) -> int:
+        """Bytes that the cache may take by default."""
+
+    def cache(self, layers: Sequence[Attention], pages: int, dtype: torch.dtype) -> Cache: ...
+
+    def gather(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
+        """out = table[indices]"""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...
+
+    def linear(self, x: Tensor, matrix: Any, out: Tensor, add: bool = False) -> None:
+        """out = x @ weight.T + bias, or with `add`, out += the same."""
+
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        """out = silu(first half) * second half"""
+
+    def attention(self, qkv: Tensor, spec: Attention, cache: Any, step: Step, out: Tensor) -> None:
+        """Normalise and rotate `qkv` in place, store its keys and values, and attend."""
+
+    def rank(self, logits: Tensor, filters: Filters, out: Ranking) -> None: ...
+
+    def pad(self, shape: Shape) -> Shape:
+        """The shape to run in place of `shape`, so that few shapes need capturing."""
+
+    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
+        """Record calls to these ops, and return a function that replays them without Python."""
+
+    def upload(self, array: np.ndarray, out: Tensor) -> None:
+        """Copy to the device without waiting for it."""
+
+    def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        """Bring results to the host. No other op waits for the device."""

@@ -1,0 +1,130 @@
+"""The Llama family as a few ops a layer. transformers' own Python would cost more than a draft."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specserve.engine.kernels.ops import Attention, Ops
+from specserve.engine.models.weights import take_matrix, take_table
+from specserve.engine.step import TOKEN, Step
+
+FAMILY = frozenset({"llama", "mistral", "qwen2", "qwen3"})
+
+
+def is_supported(config: Any) -> bool:
+    whole_rotary = (
+        config.model_type in FAMILY and config.rope_parameters.get("partial_rotary_factor", 1) == 1
+    )
+    return bool(whole_rotary and config.hidden_act == "silu")
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Any
+    attention: Attention
+    output: Any
+    mlp_norm: Tensor
+    gate_up: Any
+    down: Any
+
+
+class Llama:
+    only_uses_ops = True
+
+    def __init__(
+        self,
+        source: Any,
+        ops: Ops,
+        context_length: int,
+        quantise: bool,
+        progress: Callable[..., Any],
+    ) -> None:
+        config, body = source.config, source.model
+        self._ops, self._eps = ops, config.rms_norm_eps
+        dtype = ops.activation_dtype(source.dtype)
+        self._embeddings = take_table(body.embed_tokens)
+        self._norm = _vector(body.norm)
+        rotary = _rotary_table(body.rotary_emb, context_length, ops.device)
+        self._layers = [
+            _take_layer(layer, config, rotary, ops, quantise) for layer in progress(body.layers)
+        ]
+        self._head = take_matrix(ops, quantise, source.lm_head)
+        self.attention = [layer.attention for layer in self._layers]
+
+        spec, inner = self.attention[0], config.intermediate_size
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        widths = (
+            config.hidden_size,
+            config.hidden_size,
+            queries + 2 * keys,
+            queries,
+            2 * inner,
+            inner,
+        )
+        self._buffers = [
+            torch.zeros((ops.max_rows, width), dtype=dtype, device=ops.device) for width in widths
+        ]
+
+    def forward(self, step: Step, cache: Any, logits: Tensor) -> None:
+        ops, eps = self._ops, self._eps
+        hidden, normed, qkv, mixed, gate_up, gated = (b[: len(step.rows)] for b in self._buffers)
+        ops.gather(self._embeddings, step.rows[:, TOKEN], out=hidden)
+        for layer in self._layers:
+            ops.rms_norm(hidden, layer.attention_norm, eps, out=normed)
+            ops.linear(normed, layer.qkv, out=qkv)
+            ops.attention(qkv, layer.attention, cache, step, out=mixed)
+            ops.linear(mixed, layer.output, out=hidden, add=True)
+            ops.rms_norm(hidden, layer.mlp_norm, eps, out=normed)
+            ops.linear(normed, layer.gate_up, out=gate_up)
+            ops.swiglu(gate_up, out=gated)
+            ops.linear(gated, layer.down, out=hidden, add=True)
+        if len(logits):
+            wanted = normed[: len(logits)]
+            ops.gather(hidden, step.outputs, out=wanted)
+            ops.rms_norm(wanted, self._norm, eps, out=hidden[: len(logits)])
+            ops.linear(hidden[: len(logits)], self._head, out=logits)
+
+
+def _vector(norm: Any) -> Tensor:
+    weight: Tensor = norm.weight.data.to(torch.float32, copy=True)
+    return weight
+
+
+def _rotary_table(rotary: Any, length: int, device: torch.device) -> Tensor:
+    """transformers works out the angles, so every kind of rope scaling comes along."""
+    positions = torch.arange(length, device=device)[None]
+    cosines, sines = rotary(torch.empty(0, device=device), positions)
+    half = cosines.shape[-1] // 2
+    return torch.cat([cosines[0, :, :half], sines[0, :, :half]], dim=1)
+
+
+def _take_layer(layer: Any, config: Any, rotary: Tensor, ops: Ops, quantise: bool) -> Layer:
+    attention, mlp = layer.self_attn, layer.mlp
+    # Mistral has one window for all layers, Qwen one for each, and Llama none whatever it declares.
+    window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", 0)
+    head_norms = None
+    if hasattr(attention, "q_norm"):
+        head_norms = torch.stack([_vector(attention.q_norm), _vector(attention.k_norm)])
+    return Layer(
+        attention_norm=_vector(layer.input_layernorm),
+        qkv=take_matrix(ops, quantise, attention.q_proj, attention.k_proj, attention.v_proj),
+        attention=Attention(
+            layer=attention.layer_idx,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=attention.head_dim,
+            scale=attention.scaling,
+            window=window or 0,
+            rotary=rotary,
+            head_norms=head_norms,
+            eps=config.rms_norm_eps,
+        ),
+        output=take_matrix(ops, quantise, attention.o_proj),
+        mlp_norm=_vector(layer.post_attention_layernorm),
+        gate_up=take_matrix(ops, quantise, mlp.gate_proj, mlp.up_proj),
+        down=take_matrix(ops, quantise, mlp.down_proj),
+    )

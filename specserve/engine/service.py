@@ -1,0 +1,67 @@
+"""What the draft and target services have in common when they run a model."""
+
+import logging
+
+import torch
+from prometheus_client import CollectorRegistry
+
+from specserve import v1
+from specserve.engine.batcher import Batcher
+from specserve.engine.devices import open_device
+from specserve.engine.loading import load
+from specserve.engine.runner import Runner
+from specserve.engine.settings import ModelSettings
+from specserve.rpc.metrics import watch
+
+log = logging.getLogger(__name__)
+
+
+class ModelService:
+    def __init__(
+        self, settings: ModelSettings, as_draft: bool, registry: CollectorRegistry
+    ) -> None:
+        log.info("loading %s", settings.model)
+        self.ops = open_device(settings.device, settings.threads)
+        self.loaded = load(settings.model, self.ops, settings.dtype, as_draft)
+        # From here on the kernels have the cores. torch's idle threads would spin on them.
+        torch.set_num_threads(1)
+        cache_bytes = None if settings.cache_gb is None else int(settings.cache_gb * 2**30)
+        self.runner = Runner(self.loaded, self.ops, cache_bytes)
+        self.batcher = Batcher(self.runner, settings.session_ttl)
+
+        pool, batcher = self.runner.pool, self.batcher
+        watch(registry, "sessions", "Open sessions", lambda: self.session_count)
+        watch(registry, "calls_waiting", "Calls not yet answered", lambda: batcher.waiting)
+        watch(
+            registry, "cache_use", "Share of the cache in use", lambda: 1 - pool.free / pool.count
+        )
+        registry.register(batcher.busy_seconds)
+        registry.register(batcher.rows)
+
+    @property
+    def session_count(self) -> int:
+        return len(self.batcher.sessions.by_age)
+
+    def close(self) -> None:
+        self.batcher.stop()
+
+    async def Release(self, request: v1.ReleaseRequest, caller: bytes) -> v1.ReleaseResponse:
+        await self.batcher.release(request.session_id)
+        return v1.ReleaseResponse()
+
+    async def Info(self, request: v1.ModelInfoRequest, caller: bytes) -> v1.ModelInfoResponse:
+        loaded, pool = self.loaded, self.runner.pool
+        return v1.ModelInfoResponse(
+            model=loaded.name,
+            fingerprint=loaded.fingerprint,
+            vocab_size=loaded.vocab_size,
+            context_length=self.runner.context_length,
+            eos_token_ids=loaded.eos_tokens,
+            tokenizer=loaded.tokenizer if request.include_tokenizer else None,
+            device=str(self.ops.device),
+            dtype=str(loaded.dtype).removeprefix("torch."),
+            sessions=self.session_count,
+            cache_tokens_used=(pool.count - pool.free) * pool.page_size,
+            cache_tokens=pool.count * pool.page_size,
+            hardware_id=self.ops.hardware_id,
+        )

@@ -1,0 +1,81 @@
+"""Describes the rows of one pass to the kernels.
+
+A sequence occupies consecutive *slots*: first its tokens, then the nodes of a tree of guesses.
+A row sees the slots below its `prefix`, and slot `prefix + i` if bit i of its `ancestors` is set.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from specserve.engine.kernels.ops import Ops
+    from specserve.engine.sequence import CachedSequence
+
+# Columns of `Step.rows`. ADDRESS is page * page_size + offset, or -1 in a row of padding.
+TOKEN, POSITION, ADDRESS, PREFIX, ANCESTORS = range(5)
+# Columns of `Step.blocks`. TABLE is an index into `Step.pages`; END is past the last row's slot.
+FIRST_ROW, ROW_COUNT, TABLE, END = range(4)
+
+
+class Shape(NamedTuple):
+    rows: int
+    blocks: int
+    outputs: int
+
+
+class Step(NamedTuple):
+    rows: Tensor  # [rows, 5] int64
+    blocks: Tensor  # [blocks, 4] int64: runs of rows that belong to one sequence
+    outputs: Tensor  # [outputs] int64: the rows whose logits are wanted
+    pages: Tensor  # int64: the sequences' page tables, end to end
+
+
+class Span(NamedTuple):
+    """One sequence's share of a pass: its next `rows` slots, and logits for the last `outputs`."""
+
+    sequence: "CachedSequence"
+    rows: int
+    outputs: int
+
+
+class StepBuffer:
+    """One buffer on the device that holds the current step, so that a pass costs one upload."""
+
+    def __init__(self, ops: "Ops", pages_per_sequence: int) -> None:
+        self._ops = ops
+        size = ops.max_rows * (5 + 4 + 1 + pages_per_sequence)
+        self._buffer = torch.empty(size, dtype=torch.int64, device=ops.device)
+
+    def view(self, shape: Shape) -> Step:
+        sizes = [shape.rows * 5, shape.blocks * 4, shape.outputs]
+        rows, blocks, outputs, pages = self._buffer.split([*sizes, len(self._buffer) - sum(sizes)])
+        return Step(rows.view(-1, 5), blocks.view(-1, 4), outputs, pages)
+
+    def write(self, spans: Sequence[Span]) -> Shape:
+        rows: list[int] = []
+        blocks: list[int] = []
+        outputs: list[int] = []
+        pages: list[int] = []
+        row = 0
+        for sequence, count, wanted in spans:
+            start = sequence.computed
+            for slot in range(start, start + count):
+                rows += sequence.describe(slot)
+            for done in range(0, count, self._ops.block_rows):
+                size = min(self._ops.block_rows, count - done)
+                blocks += (row + done, size, len(pages), start + done + size)
+            row += count
+            outputs += range(row - wanted, row)
+            pages += sequence.pages
+
+        shape = self._ops.pad(Shape(row, len(blocks) // 4, len(outputs)))
+        rows += (0, 0, -1, 0, 0) * (shape.rows - row)
+        blocks += [0] * (shape.blocks * 4 - len(blocks))
+        outputs += [0] * (shape.outputs - len(outputs))
+        flat = np.array(rows + blocks + outputs + pages, dtype=np.int64)
+        self._ops.upload(flat, self._buffer[: len(flat)])
+        return shape

@@ -1,0 +1,59 @@
+"""Errors that the services raise and the client raises again, each with its gRPC status."""
+
+from grpc import StatusCode
+
+
+class SpecserveError(Exception):
+    code = StatusCode.INTERNAL
+
+
+class InvalidRequest(SpecserveError):
+    """The message names the field and the limit."""
+
+    code = StatusCode.INVALID_ARGUMENT
+
+
+class Unauthenticated(SpecserveError):
+    code = StatusCode.UNAUTHENTICATED
+
+
+class Overloaded(SpecserveError):
+    """Nothing was done; try again later."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+
+class Unavailable(SpecserveError):
+    code = StatusCode.UNAVAILABLE
+
+
+class DeadlineExceeded(SpecserveError):
+    code = StatusCode.DEADLINE_EXCEEDED
+
+
+class UnknownSession(SpecserveError):
+    """The replica lacks the session's tokens; send the whole sequence."""
+
+    code = StatusCode.NOT_FOUND
+
+
+class Superseded(SpecserveError):
+    """A later call on the same session took this one's place."""
+
+    code = StatusCode.ABORTED
+
+
+class SetupError(SpecserveError):
+    """A service cannot start, or cannot work with another. The message is one line for the user."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+def from_status(code: StatusCode, details: str | None) -> SpecserveError:
+    kinds = {kind.code: kind for kind in SpecserveError.__subclasses__()}
+    return kinds.get(code, SpecserveError)(details or code.name)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidRequest(message)

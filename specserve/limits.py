@@ -1,0 +1,15 @@
+"""Limits that requests are checked against. docs/api.md lists them for users."""
+
+MAX_TREE_NODES = 63  # a row's ancestors are the bits of one signed 64-bit integer
+MAX_GAMMA = 32
+MAX_SUPPORT = 64  # tokens in a distribution that the draft sends
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIASES = 4096
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 1024
+MAX_MESSAGES = 10_000
+MAX_REQUEST_BYTES = 16 * 2**20
+MAX_SESSIONS = 4096
+MAX_CONSTRAINT_BYTES = 2**18
+MAX_CHOICES = 128  # of one HTTP request

@@ -1,0 +1,69 @@
+"""Builds a GenerateRequest from plain Python values."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+from specserve import v1
+from specserve.errors import InvalidRequest, require
+
+
+class Options(TypedDict, total=False):
+    """The fields of GenerateRequest, Sampling and Constraint, side by side. None means unset."""
+
+    messages: Sequence[Mapping[str, str]] | None
+    token_ids: Sequence[int] | None
+    max_tokens: int | None
+    min_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    rule: str | None
+    gamma: int | None
+    trace: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    choices: Sequence[str] | None
+
+
+def build_request(prompt: str | None = None, **options: Unpack[Options]) -> v1.GenerateRequest:
+    request = v1.GenerateRequest()
+    for name, value in {"prompt": prompt, **options}.items():
+        require(name == "prompt" or name in Options.__annotations__, f"{name} is not an option")
+        if value is not None:
+            try:
+                _set(request, name, value)
+            except (TypeError, ValueError, AttributeError, RecursionError) as error:
+                raise InvalidRequest(f"{name} is not valid: {str(error)[:200]}") from None
+    return request
+
+
+def _set(request: v1.GenerateRequest, name: str, value: Any) -> None:
+    if name == "stop" and isinstance(value, str):
+        value = [value]
+    elif name == "json_schema" and not isinstance(value, str):
+        value = json.dumps(value)
+    elif name == "choices":
+        value = {"values": value}
+    elif name == "seed" and -(2**63) <= value < 0:  # OpenAI's seeds are signed
+        value += 2**64
+
+    if name in v1.Sampling.DESCRIPTOR.fields_by_name:
+        request.sampling.MergeFrom(v1.Sampling(**{name: value}))
+    elif name in v1.Constraint.DESCRIPTOR.fields_by_name:
+        require(
+            not request.HasField("constraint"), "set only one of json_schema, regex and choices"
+        )
+        request.constraint.MergeFrom(v1.Constraint(**{name: value}))
+    else:
+        request.MergeFrom(v1.GenerateRequest(**{name: value}))

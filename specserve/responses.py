@@ -1,0 +1,20 @@
+"""Puts the messages of a stream together."""
+
+from collections.abc import Sequence
+
+from specserve import v1
+
+
+def join_responses(parts: Sequence[v1.GenerateResponse]) -> v1.GenerateResponse:
+    """What Generate would have returned for the same output."""
+    whole = v1.GenerateResponse()
+    for part in parts:
+        whole.MergeFrom(part)
+    whole.text = "".join(part.text for part in parts)
+    return whole
+
+
+def acceptance_rate(origins: Sequence[int]) -> float | None:
+    """Of the positions where the target judged guesses, the share where it kept one."""
+    kept, corrected = origins.count(v1.ORIGIN_DRAFT), origins.count(v1.ORIGIN_CORRECTION)
+    return kept / (kept + corrected) if kept + corrected else None

@@ -1,0 +1,1 @@
+"""gRPC plumbing that the three services share."""

@@ -1,0 +1,44 @@
+"""Connection settings. Both ends stand here, because their keepalives must agree."""
+
+from typing import Any
+
+from specserve import limits
+from specserve.rpc.security import Tls
+
+_PING_MS = 2000
+_REPLY_BYTES = 256 * 2**20  # a tokenizer, or a long output with logprobs
+
+SERVER_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # a second server on a busy port must fail, not share it
+    ("grpc.max_receive_message_length", limits.MAX_REQUEST_BYTES),
+    ("grpc.http2.min_ping_interval_without_data_ms", _PING_MS // 2),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.keepalive_time_ms", 60_000),  # frees the requests of a client that vanished
+)
+CLIENT_OPTIONS = (("grpc.max_receive_message_length", _REPLY_BYTES),)
+# Between services, a frozen or unreachable replica must fail its calls within seconds.
+REPLICA_OPTIONS = (
+    *CLIENT_OPTIONS,
+    ("grpc.keepalive_time_ms", _PING_MS),
+    ("grpc.keepalive_timeout_ms", 4000),
+    ("grpc.http2.ping_timeout_ms", 4000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 4000),  # despite its name, the time allowed for connecting
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+)
+
+
+def connect(api: Any, address: str, tls: Tls | None, options: tuple[tuple[str, Any], ...]) -> Any:
+    """`api` is `grpc` or `grpc.aio`."""
+    if tls is None:
+        return api.insecure_channel(address, options)
+    return api.secure_channel(address, tls.channel_credentials(), options)
+
+
+def join_address(host: str, port: int) -> str:
+    if host.startswith("unix:"):
+        return host
+    return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"

@@ -1,0 +1,30 @@
+"""The life of a draft or target process."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from google.protobuf.descriptor import ServiceDescriptor
+from prometheus_client import CollectorRegistry
+
+from specserve.rpc.server import Listening, Server, termination
+
+
+class ReplicaService(Protocol):
+    @property
+    def session_count(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+async def run_replica(
+    descriptor: ServiceDescriptor,
+    listening: Listening,
+    build: Callable[[CollectorRegistry], ReplicaService],
+) -> None:
+    server = Server(descriptor, listening, key_flag="--service-token")
+    service = build(server.registry)
+    await server.start(service)
+    await termination()
+    await server.drain(lambda: service.session_count)
+    await server.stop()
+    service.close()

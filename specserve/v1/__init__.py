@@ -1,0 +1,10 @@
+"""Messages and stubs generated from protos/ by `make protos`."""
+
+# ruff: noqa: F403
+from specserve.v1.common_pb2 import *
+from specserve.v1.draft_pb2 import *
+from specserve.v1.draft_pb2_grpc import DraftStub as DraftStub
+from specserve.v1.orchestrator_pb2 import *
+from specserve.v1.orchestrator_pb2_grpc import OrchestratorStub as OrchestratorStub
+from specserve.v1.target_pb2 import *
+from specserve.v1.target_pb2_grpc import TargetStub as TargetStub

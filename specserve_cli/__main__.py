@@ -1,0 +1,3 @@
+from specserve_cli.main import main
+
+main()

@@ -1,0 +1,53 @@
+"""Gives a command its client: of a running deployment, or of services started just for it."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from specserve.client import Client, Tls
+from specserve.errors import Unavailable
+from specserve.rpc.channel import REPLICA_OPTIONS, connect
+from specserve_cli.supervisor import Supervisor
+
+
+@contextlib.contextmanager
+def open_client(given: Mapping[str, Any]) -> Iterator[Client]:
+    """`given` holds the values of `flags.connection` and `flags.pair`."""
+    if address := given["address"]:
+        source = click.get_current_context().get_parameter_source
+        for name in ("target", "draft", "dtype", "device"):
+            if source(name) == click.core.ParameterSource.COMMANDLINE:
+                raise click.UsageError(f"--{name} cannot change the deployment at --address")
+        tls = Tls(given["tls_cert"], given["tls_key"], given["tls_ca"])
+        is_encrypted = given["tls"] or tls.ca or tls.cert
+        with Client(address, api_key=given["api_key"], tls=tls if is_encrypted else None) as client:
+            yield client
+        return
+
+    with Supervisor() as supervisor:
+        address = supervisor.socket("orchestrator")
+        supervisor.start(given, {"host": address, "log_level": "error", "target_wait": 1})
+        _wait_until_ready(address, supervisor)
+        with Client(address, timeout=None) as client:
+            try:
+                yield client
+            except Unavailable:
+                supervisor.check()  # says which service ended, and why
+                raise
+
+
+def _wait_until_ready(address: str, supervisor: Supervisor) -> None:
+    question = health_pb2.HealthCheckRequest(service="specserve.v1.Orchestrator")
+    with connect(grpc, address, None, REPLICA_OPTIONS) as channel:
+        while True:
+            supervisor.check()
+            with contextlib.suppress(grpc.RpcError):
+                answer = health_pb2_grpc.HealthStub(channel).Check(question, timeout=5)
+                if answer.status == answer.SERVING:
+                    return
+            time.sleep(0.1)

@@ -1,0 +1,94 @@
+"""`specserve target`, `draft` and `orchestrator`: one service in this process."""
+
+import dataclasses
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any
+
+import click
+import uvloop
+
+from specserve.engine.settings import ModelSettings
+from specserve.rpc import logs
+from specserve.rpc.security import Tls
+from specserve_cli import flags
+from specserve_cli.flags import FILE, flag
+from specserve_cli.supervisor import exit_with_parent, is_supervised
+
+
+@click.command()
+@flag("--model", required=True, help="Hugging Face name or folder.")
+@flags.group(flags.engine, flags.session_ttl, flags.server(50052), flags.service_token)
+def target(**given: Any) -> None:
+    """Serve the model whose output users get."""
+    from target_service.main import run
+
+    listening = flags.listening(given, flags.split(given["service_token"]))
+    _serve("target", given, run(_model_settings(given), listening))
+
+
+@click.command()
+@flag("--model", required=True, help="Hugging Face name, folder, or lookup.")
+@flags.group(flags.engine, flags.session_ttl, flags.server(50051), flags.service_token)
+def draft(**given: Any) -> None:
+    """Serve guesses, from a small model or by lookup in the text."""
+    from draft_service.main import run
+
+    listening = flags.listening(given, flags.split(given["service_token"]))
+    _serve("draft", given, run(_model_settings(given), listening))
+
+
+@click.command()
+@flag("--targets", required=True, help="HOST:PORT,... A name stands for all its addresses.")
+@flag("--drafts", help="HOST:PORT,... Default: none, which is plain decoding.")
+@flag(
+    "--target-wait",
+    type=click.FloatRange(0),
+    default=30,
+    help="Seconds that a request waits while no target is up.",
+)
+@flags.group(flags.server(50050), flags.front, flags.service_token)
+@flag("--service-tls-ca", type=FILE, help="Reach drafts and targets over TLS, trusting this CA.")
+@flag("--service-tls-cert", type=FILE, help="The client certificate to show them.")
+@flag("--service-tls-key", type=FILE, help="Its key.")
+def orchestrator(**given: Any) -> None:
+    """Answer clients over gRPC and HTTP, using drafts and targets."""
+    from orchestrator.main import OrchestratorSettings, run
+    from orchestrator.replica import Credentials
+
+    if not flags.split(given["targets"]):
+        raise click.BadParameter("name at least one", param_hint="--targets")
+    tls = Tls(given["service_tls_cert"], given["service_tls_key"], given["service_tls_ca"])
+    token, *_ = *flags.split(given["service_token"]), None
+    settings = OrchestratorSettings(
+        targets=flags.split(given["targets"]),
+        drafts=flags.split(given["drafts"]),
+        credentials=Credentials(token, tls if tls.ca or tls.cert else None),
+        http_port=None if given["host"].startswith("unix:") else given["http_port"],
+        max_requests=given["max_requests"],
+        target_wait=given["target_wait"],
+        wait_for_draft=is_supervised(),
+    )
+    _serve(
+        "orchestrator", given, run(settings, flags.listening(given, flags.split(given["api_key"])))
+    )
+
+
+def _model_settings(given: dict[str, Any]) -> ModelSettings:
+    return ModelSettings(
+        **{field.name: given[field.name] for field in dataclasses.fields(ModelSettings)}
+    )
+
+
+def _serve(name: str, given: dict[str, Any], service: Coroutine[Any, Any, None]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing needs saving, even in mid-load
+    if is_supervised():
+        exit_with_parent()
+    logs.configure(name, given["log_level"])
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    uvloop.run(service)

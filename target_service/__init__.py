@@ -1,0 +1,1 @@
+"""The Target service: judges guesses with the model whose output the user gets."""

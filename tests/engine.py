@@ -1,0 +1,26 @@
+"""Drives the engine directly, with no batcher."""
+
+from specserve.engine.loading import load
+from specserve.engine.runner import Runner
+from specserve.engine.step import Span
+
+
+def open_runner(folder, ops, cache_bytes=2**23, **options):
+    return Runner(load(folder, ops, **options), ops, cache_bytes)
+
+
+def compute(runner, sequence, chunk=None):
+    """The logits of every slot that was pending, as a list of rows."""
+    sequence.reserve(len(sequence.tree))
+    rows = []
+    while count := min(sequence.pending, chunk or runner.ops.chunk_rows):
+        rows += runner.forward([Span(sequence, count, count)]).clone().cpu()
+    return rows
+
+
+def prefill(runner, tokens, chunk=None):
+    sequence = runner.new_sequence(b"fresh")
+    sequence.extend(list(tokens))
+    rows = compute(runner, sequence, chunk)
+    sequence.release()
+    return rows

@@ -1,0 +1,162 @@
+"""Tiny random transformers models, and transformers' own answers to compare with."""
+
+import functools
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+CORPUS = [
+    "the quick brown fox jumps over the lazy dog and the cat sat on the mat",
+    '{"name": "value", "count": 12, "items": [true, false, null]} THE END',
+    "naïve café, 日本語のテキスト, and emoji 🙂 too",
+]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+EOS = 1
+
+_SHAPE = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_MIXED_LAYERS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+_GEMMA = _SHAPE | {"head_dim": 32, "query_pre_attn_scalar": 20}
+
+# name: (model type, config). Windows are short, so that every test runs past them.
+FAMILIES = {
+    "llama": ("llama", _SHAPE),
+    "llama-odd": (
+        "llama",
+        _SHAPE
+        | {"hidden_size": 57, "intermediate_size": 301, "num_attention_heads": 3, "head_dim": 42}
+        | {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}
+        | {"tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE},
+    ),
+    "llama-gelu": ("llama", _SHAPE | {"hidden_act": "gelu"}),
+    "mistral": ("mistral", _SHAPE | {"sliding_window": 9}),
+    "qwen2": ("qwen2", _SHAPE | _MIXED_LAYERS | {"use_sliding_window": True}),
+    "qwen3": ("qwen3", _SHAPE | {"head_dim": 32, "rope_parameters": _YARN}),
+    "gemma": ("gemma", _SHAPE | {"head_dim": 32}),
+    "gemma2": ("gemma2", _GEMMA | _MIXED_LAYERS | {"attn_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _GEMMA | _MIXED_LAYERS),
+    "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}),
+    "bloom": ("bloom", {"hidden_size": 96, "n_layer": 2, "n_head": 6}),
+    "gpt_neox": ("gpt_neox", _SHAPE),
+    "granite": ("granite", _SHAPE | {"logits_scaling": 2.0, "attention_multiplier": 0.1}),
+    "olmo2": ("olmo2", _SHAPE),
+    "phi3": ("phi3", _SHAPE | {"sliding_window": 9}),
+    "smollm3": ("smollm3", _SHAPE | {"no_rope_layers": [1, 0]}),
+    "starcoder2": ("starcoder2", _SHAPE | {"sliding_window": 9}),
+}
+
+
+@functools.cache
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return tokenizer
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2 has: words carry their leading space, and unknown characters fall back to bytes."""
+    words = sorted({f"▁{word}" for word in CORPUS[0].split()} | {"▁", "ing", "s"})
+    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    tokenizer = Tokenizer(models.Unigram([(p, -1.0) for p in pieces], 0, byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return tokenizer
+
+
+def word_tokenizer(size):
+    words = ["<s>", "</s>", *(f"w{index}" for index in range(2, size))]
+    tokenizer = Tokenizer(
+        models.WordLevel({word: index for index, word in enumerate(words)}, "<s>")
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tokenizer
+
+
+def save_model(
+    folder,
+    family="llama",
+    *,
+    seed=0,
+    noise=0.0,
+    dtype=torch.float32,
+    tokenizer=None,
+    eos=EOS,
+    shard="1GB",
+    **overrides,
+):
+    """`noise` makes a draft: a model that resembles the one with the same seed."""
+    tokenizer = tokenizer or byte_level_tokenizer()
+    model_type, settings = FAMILIES[family]
+    ids = {"bos_token_id": 0, "eos_token_id": eos, "pad_token_id": None}
+    settings = {"vocab_size": tokenizer.get_vocab_size()} | ids | settings | overrides
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **settings)
+    )
+    for strength, generator in ((None, seed), (noise, seed + 1000)):
+        torch.manual_seed(generator)
+        for name, weight in model.named_parameters():
+            # Norms and biases are random too: ones and zeros would hide a mistake in using them.
+            values = torch.randn_like(weight) * (
+                0.2 if weight.dim() == 1 else 1.3 / weight.shape[-1] ** 0.5
+            )
+            is_scale = weight.dim() == 1 and "bias" not in name and "gemma" not in family
+            weight.data = values + is_scale if strength is None else weight.data + strength * values
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+@functools.cache
+def reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    ).requires_grad_(False)
+
+
+def reference_logits(folder, tokens):
+    return reference(folder)(torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def reference_greedy(folder, prompt, count, **options):
+    ids = torch.tensor([prompt])
+    options = {"eos_token_id": None, "pad_token_id": 0} | options
+    output = reference(folder).generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options
+    )
+    return output[0, len(prompt) :].tolist()
