@@ -4,7 +4,7 @@ import math
 import operator
 from typing import NamedTuple
 
-_LEARNING_RATE = 0.01
+_LEARNING_RATE = 0.002
 
 
 class Evidence(NamedTuple):
@@ -34,7 +34,7 @@ class Calibration:
     """Logistic regression, one gradient step for each guess whose fate becomes known."""
 
     def __init__(self) -> None:
-        self.weights = [-0.2, 0.9, 0.2, 0.4, -0.2, -2.8, 1.2, -0.4]
+        self.weights = [-0.6, 0.85, 0.35, 0.27, -0.05, -2.0, 1.2, -1.0]  # fitted on SmolLM2
         self.first_choice = 0.7  # how often the model's own pick is kept
 
     def chance(self, evidence: Evidence) -> float:

@@ -1,6 +1,7 @@
 """The guesses of one round, from the model and from lookup, each with its chance of being kept."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,12 +21,17 @@ _WORTH_A_LOOKUP = 0.06
 class Guess:
     path: list[int]  # from the root, ending with this guess's token
     parent: "Guess | None" = None
-    evidence: Evidence = Evidence()
+    evidence: Evidence = field(default_factory=Evidence)
     given_parent: float = 1.0
     chance: float = 1.0  # that the whole path is kept
     children: "dict[int, Guess]" = field(default_factory=dict)
     matches: dict[int, int] | None = None  # what lookup expects next, once it has been asked
     node: int | None = None  # in the sequence's tree, once the model has read it
+
+    def child(self, token: int) -> "Guess":
+        if token not in self.children:
+            self.children[token] = Guess([*self.path, token], self, given_parent=0.0, chance=0.0)
+        return self.children[token]
 
 
 class _LastRound:
@@ -43,12 +49,17 @@ class Guesses:
         self._learn(last.root, sequence.tokens[last.length :])
         last.root, last.length = self.root, len(sequence.tokens)
 
-    def likeliest(self) -> Iterator[Guess]:
-        """Guesses by falling chance, so parents come first. Lookup extends them on the way."""
-        queue, count = [(-1.0, 0, self.root)], 0
+    def likeliest(self, count: int, root: Guess | None = None) -> list[Guess]:
+        """The best guesses below `root`, with their chances given it. Parents come first."""
+        return list(itertools.islice(self._best_first(root or self.root), count))
+
+    def _best_first(self, root: Guess) -> Iterator[Guess]:
+        """Lookup extends the guesses on the way."""
+        root.chance = 1.0
+        queue, count = [(-1.0, 0, root)], 0
         while queue:
             _, _, guess = heapq.heappop(queue)
-            if guess is not self.root:
+            if guess is not root:
                 yield guess
             if not self.can_extend(guess):
                 continue
@@ -85,9 +96,7 @@ class Guesses:
                 evidence = model_evidence(confidence, token == tokens[0], match, rival)
             else:
                 evidence = lookup_evidence(match, rival)
-            child = guess.children.get(token)
-            if child is None:
-                child = guess.children[token] = Guess([*guess.path, token], guess)
+            child = guess.child(token)
             child.evidence, child.given_parent = evidence, self._calibration.chance(evidence)
 
         excess = max(1.0, sum(child.given_parent for child in guess.children.values()))
@@ -104,8 +113,12 @@ class Guesses:
             guess = guess.children.get(token)
 
 
+def worth_sending(ranked: list[Guess], order: Order) -> list[Guess]:
+    return ranked[: order.best_size(guess.chance for guess in ranked)[0]]
+
+
 def to_proposal(chosen: Sequence[Guess]) -> v1.Proposal:
-    """Depth first, likeliest first: the path most often kept is then already in place in the cache."""
+    """Depth first, likeliest first, so that the path most often kept need not move in the cache."""
     rank = {guess: place for place, guess in enumerate(chosen)}
     proposal = v1.Proposal()
 
@@ -118,6 +131,6 @@ def to_proposal(chosen: Sequence[Guess]) -> v1.Proposal:
             visit(child, node)
 
     for guess in chosen:
-        if len(guess.path) == 1:
+        if guess.parent not in rank:
             visit(guess, ROOT)
     return proposal

@@ -1,13 +1,12 @@
 """A draft with no model: it guesses that the text will repeat itself."""
 
 import asyncio
-import itertools
 import time
 
 from prometheus_client import CollectorRegistry
 
 from draft_service.calibration import Calibration
-from draft_service.guesses import Guess, Guesses, to_proposal
+from draft_service.guesses import Guess, Guesses, to_proposal, worth_sending
 from draft_service.order import Order, read_order
 from specserve import v1
 from specserve.decoding import COUPLED
@@ -37,14 +36,13 @@ class LookupService:
         arrived = time.perf_counter()
         order = read_order(request, _ANY_TOKEN, _CONTEXT_LENGTH)
         guesses = Guesses(self._sessions.open(request.context), order, self._calibration)
+        if order.pending is not None:  # looking up later takes no time worth hiding
+            return v1.ProposeResponse()
         if order.is_planned and order.decoding.rule == COUPLED:
-            chosen = list(itertools.islice(guesses.likeliest(), len(order.node_prices)))
+            chosen = guesses.likeliest(len(order.node_prices))
         else:
             chosen = _best_chain(guesses, order)
-        if order.is_planned:
-            del chosen[order.best_size(guess.chance for guess in chosen)[0] :]
-
-        proposal = to_proposal(chosen)
+        proposal = to_proposal(worth_sending(chosen, order) if order.is_planned else chosen)
         if order.decoding.rule != COUPLED:  # nothing was drawn, so each q is all on one token
             for node, token in enumerate(proposal.tokens):
                 proposal.probabilities[node] = 1

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from specserve import limits, v1
-from specserve.decoding import Decoding, check_count, check_token_ids, read_decoding
+from specserve.decoding import COUPLED, Decoding, check_count, check_token_ids, read_decoding
 from specserve.errors import require
+from specserve.proposal import read_tree
+from specserve.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Order:
     node_prices: list[float]  # entry i: of verifying i + 1 nodes, in tokens
     millisecond_price: float
     is_planned: bool  # otherwise a chain of `depth` is wanted, whatever it is worth
+    pending: Tree | None = None  # being verified: propose for the round after
+    budget_ms: float = 0.0
 
     def best_size(self, chances: Iterable[float]) -> tuple[int, float]:
         """How many nodes to send, taking `chances` in order, and the tokens gained after paying."""
@@ -37,9 +41,17 @@ def read_order(request: v1.ProposeRequest, default_vocab_size: int, context_leng
 
     depth = max(0, min(request.gamma, context_length - context.keep - len(context.append)))
     is_planned = request.HasField("prices")
+    decoding, pending = read_decoding(request.decoding, vocab_size), None
+    if request.HasField("pending"):
+        require(
+            is_planned and decoding.rule == COUPLED, "pending needs prices and the coupled rule"
+        )
+        pending = read_tree(request.pending.proposal, COUPLED, default_vocab_size, depth)
     return Order(
-        decoding=read_decoding(request.decoding, vocab_size),
-        depth=min(depth, len(prices.nodes)) if is_planned else depth,
+        decoding=decoding,
+        pending=pending,
+        budget_ms=request.pending.budget_ms,
+        depth=min(depth, len(prices.nodes)) if is_planned and pending is None else depth,
         node_prices=list(prices.nodes) if is_planned else [0.0] * depth,
         millisecond_price=prices.millisecond,
         is_planned=is_planned,

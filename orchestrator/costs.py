@@ -7,7 +7,8 @@ import numpy as np
 
 MAX_ROWS = 1024
 _ROWS = np.arange(MAX_ROWS + 1)
-_SAMPLES = 5  # kept for each size, of which the median counts
+_SAMPLES = 4  # kept for each size
+_DOUBT = 0.1  # how much too high a single sample may be
 _FORGET_AFTER = 600  # passes; a size that was unlucky then gets another try
 
 
@@ -27,7 +28,7 @@ class PassCosts:
         self._passes += 1
         is_new = rows not in self._samples
         if not is_new:
-            surprise = ms / (self._level * self._curve[rows])
+            surprise = ms / (self._level * statistics.geometric_mean(self._samples[rows]))
             self._level *= min(max(surprise, 0.7), 1.4) ** 0.25
         self._samples.setdefault(rows, deque(maxlen=_SAMPLES)).append(ms / self._level)
         self._seen_at[rows] = self._passes
@@ -48,7 +49,7 @@ class PassCosts:
         for rows in [r for r, at in self._seen_at.items() if self._passes - at > _FORGET_AFTER]:
             del self._samples[rows], self._seen_at[rows]
         sizes = np.array(sorted(self._samples))
-        times = np.array([statistics.median_low(self._samples[rows]) for rows in sizes.tolist()])
+        times = np.array([_hopeful(self._samples[rows]) for rows in sizes.tolist()])
         times = np.minimum.accumulate(times[::-1])[::-1]  # fewer rows never take longer
 
         below = np.searchsorted(sizes, _ROWS, side="right") - 1
@@ -56,4 +57,11 @@ class PassCosts:
         no_faster_than_fewer = np.append(times, 0)[below]
         # Past the largest size seen, hope that as many rows again are free.
         per_row = np.append(times / sizes, times[-1] / sizes[-1] / 2)
-        self._curve = np.maximum(no_faster_than_fewer, per_row[above] * _ROWS)
+        # Costs may rise in steps, so a size just above a known one may be on the same step.
+        is_near = (above != below) & (np.append(sizes, -1)[below] * 1.2 + 1 >= _ROWS)
+        self._curve = np.maximum(no_faster_than_fewer, per_row[above] * _ROWS * ~is_near)
+
+
+def _hopeful(samples: deque[float]) -> float:
+    """Too low an estimate gets used and put right. One too high would never be tried again."""
+    return min(samples) * (1 - _DOUBT / len(samples) ** 2)

@@ -20,7 +20,7 @@ class Output:
 
     def add(self, done: Round) -> v1.GenerateResponse:
         """The response for one round. It has a finish reason if it is the last."""
-        response, tree, kept = v1.GenerateResponse(), done.tree, done.outcome.kept
+        response, tree, kept = v1.GenerateResponse(), done.draft.tree, done.kept
         texts = []
         for place, (parent, token) in enumerate(zip([ROOT, *kept], done.tokens, strict=True)):
             rejected = tree.children(parent) if place == len(kept) else []
@@ -69,19 +69,19 @@ class Output:
     def _count_round(self, done: Round, accepted: int) -> None:
         totals, timings, last_pass = self._totals, self._totals.timings, done.verdict.last_pass
         timings.rounds += 1
-        if done.tree:
+        if done.draft.tree:
             totals.num_spec_steps += 1
-            totals.num_draft_tokens += len(done.tree)
+            totals.num_draft_tokens += len(done.draft.tree)
             totals.num_accepted_draft_tokens += accepted
         if timings.rounds == 1:
             timings.first_token_ms = (time.perf_counter() - self._arrived) * 1000
             totals.usage.cached_tokens = done.verdict.cached_tokens
             self._first_round_count = self._count
         else:
-            timings.draft_ms += done.draft_ms
+            timings.draft_ms += done.draft.waited_ms - done.draft.rpc_ms
             timings.verify_ms += last_pass.model_ms
             timings.sampling_ms += last_pass.sampling_ms
-            timings.rpc_ms += done.rpc_ms
+            timings.rpc_ms += done.draft.rpc_ms + done.verify_ms - done.verdict.total_ms
 
     def _finish(self) -> v1.GenerateResponse:
         totals, usage, timings = self._totals, self._totals.usage, self._totals.timings

@@ -2,8 +2,11 @@
 
 Tokens per second are highest when each round maximises (expected tokens - rate * time), where rate
 is the tokens per second being achieved. So the planner prices verified rows and drafting time in
-tokens, and the draft, which knows its own confidence, builds the proposal worth most at those prices.
+tokens, and the draft, which knows its own confidence, builds the best proposal at those prices.
 """
+
+from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,74 +15,88 @@ from specserve import limits, v1
 
 _NODES = np.arange(limits.MAX_TREE_NODES + 1)
 _EXPLORING = 0.015  # share of plain decoding's time that may be lost to trying speculation again
-_PLAIN_EVERY = 150  # passes; a plain round now and then keeps the comparison honest
+_PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
 _EXPECTED_TOKENS = 128  # still to come, when weighing the cost of the draft reading a prompt
-_MEMORY = 0.97  # of the averages, per round
+_MEMORY = 0.98  # of the record, per round
 
 
-class Planner:
-    """One for each target replica. What it learns is soft state: it makes for speed, nothing else."""
+@dataclass
+class _Record:
+    """Recent speculative rounds. Time counts in plain rounds. It starts hopeful."""
 
-    def __init__(self) -> None:
-        self.costs = PassCosts()
-        self._trip_ms = 0.0  # of a Verify, outside its pass
-        self._catch_up_ms_per_token = 0.0
-        # Recent speculative rounds, in units of a plain round. They start hopeful.
-        self._tokens, self._time = 6.0, 4.0
-        self._credit_ms = 0.0
+    tokens: float = 6.0
+    time: float = 4.0
+    rounds: float = 3.0
 
     @property
     def speedup(self) -> float:
-        return self._tokens / self._time
+        return self.tokens / self.time
+
+    def add(self, tokens: int, time: float) -> None:
+        time = min(time, 3 * self.time / self.rounds)  # one stall must not turn speculation off
+        self.tokens = self.tokens * _MEMORY + tokens
+        self.time = self.time * _MEMORY + time
+        self.rounds = self.rounds * _MEMORY + 1
+
+
+class Planner:
+    """One for each target replica. `load` is always the number of requests that share it."""
+
+    def __init__(self) -> None:
+        self._costs = PassCosts()
+        self._trip_ms = 0.0  # of a Verify, outside the target
+        self._catch_up_ms_per_token = 0.0
+        self._records: dict[int, _Record] = defaultdict(_Record)  # by the magnitude of the load
+        self._credit_ms = 0.0
 
     def plan(self, load: int, unread: int, remaining: int) -> v1.Prices | None:
         """Prices for this round's proposal, or None for plain decoding.
 
-        `load` requests share the target, and the draft has yet to read `unread` tokens.
+        The draft has yet to read `unread` tokens, and at most `remaining` are still to come.
         """
-        if load == 1 and self.costs.passes_since(1) > _PLAIN_EVERY:
+        if load == 1 and self._costs.passes_since(1) > _PLAIN_EVERY:
             return None
-        times = self._round_ms(load, _NODES)
+        times, speedup = self._round_ms(load, _NODES), self._record(load).speedup
         plain_ms, catch_up_ms = times[0], unread * self._catch_up_ms_per_token
-        saved_ms = (1 - 1 / self.speedup) * plain_ms * min(remaining, _EXPECTED_TOKENS)
-        if not plain_ms or (saved_ms <= catch_up_ms and self._credit_ms <= catch_up_ms):
+        saved_ms = (1 - 1 / speedup) * plain_ms * min(remaining, _EXPECTED_TOKENS)
+        if not plain_ms or max(saved_ms, self._credit_ms) <= catch_up_ms:
             return None
-        rate = max(1.0, self.speedup) / plain_ms
+        rate = max(1.0, speedup) / plain_ms
         prices = (times[1:] - plain_ms) * rate
-        return v1.Prices(nodes=_affordable(prices), millisecond=rate)
+        could_pay = np.flatnonzero(prices < 0.9 * _NODES[1:])  # if nearly every node were kept
+        if not len(could_pay):
+            return None
+        return v1.Prices(nodes=prices[: could_pay[-1] + 1].tolist(), millisecond=rate)
+
+    def verify_ms(self, load: int, nodes: int) -> float:
+        return float(self._round_ms(load, _NODES[nodes : nodes + 1])[0])
 
     def observe_verify(self, verdict: v1.VerifyResponse, call_ms: float) -> None:
         last_pass = verdict.last_pass
-        self.costs.observe(last_pass.rows, last_pass.model_ms + last_pass.sampling_ms)
+        self._costs.observe(last_pass.rows, last_pass.model_ms + last_pass.sampling_ms)
         trip_ms = max(0.0, call_ms - verdict.total_ms)
         self._trip_ms += 0.1 * (min(trip_ms, 2 * self._trip_ms + 1) - self._trip_ms)
 
     def observe_plain(self, load: int) -> None:
-        earned = _EXPLORING * self._round_ms(load, _NODES[:1])[0]
-        self._credit_ms = min(self._credit_ms + earned, 10_000)
+        self._credit_ms = min(self._credit_ms + _EXPLORING * self.verify_ms(load, 0), 10_000)
 
     def observe_speculation(self, load: int, nodes: int, tokens: int, draft_ms: float) -> None:
         """`draft_ms` is the wait for the proposal, less any catching up."""
-        plain_ms, verify_ms = self._round_ms(load, np.array([0, nodes]))
-        if self.speedup <= 1:
-            self._credit_ms -= max(0, draft_ms + verify_ms - tokens * plain_ms)
-        # One stall must not turn speculation off.
-        spent = min((draft_ms + verify_ms) / plain_ms, 3 * self._time * (1 - _MEMORY) + 3)
-        self._tokens = self._tokens * _MEMORY + tokens
-        self._time = self._time * _MEMORY + spent
+        plain_ms, spent_ms = self.verify_ms(load, 0), draft_ms + self.verify_ms(load, nodes)
+        self._spend(load, spent_ms - tokens * plain_ms)
+        self._record(load).add(tokens, spent_ms / plain_ms)
 
-    def observe_catch_up(self, tokens: int, ms: float) -> None:
-        if self.speedup <= 1:
-            self._credit_ms -= ms
+    def observe_catch_up(self, load: int, tokens: int, ms: float) -> None:
+        self._spend(load, ms)
         self._catch_up_ms_per_token += 0.3 * (ms / tokens - self._catch_up_ms_per_token)
 
+    def _spend(self, load: int, ms: float) -> None:
+        if self._record(load).speedup <= 1:
+            self._credit_ms -= ms
+
+    def _record(self, load: int) -> _Record:
+        return self._records[load.bit_length()]
+
     def _round_ms(self, load: int, nodes: np.ndarray) -> np.ndarray:
-        """The target's time if each of `load` requests sent this many nodes."""
-        return self.costs.estimate(load * (nodes + 1)) + self._trip_ms
-
-
-def _affordable(prices: np.ndarray) -> list[float]:
-    """Leave out sizes that could not pay even if nearly every node were kept."""
-    pays = np.flatnonzero(prices < 0.9 * _NODES[1:])
-    result: list[float] = prices[: pays[-1] + 1].tolist() if len(pays) else []
-    return result
+        """The target's time if each request sent this many nodes."""
+        return self._costs.estimate(load * (nodes + 1)) + self._trip_ms

@@ -53,6 +53,11 @@ class Replica:
         """Whether it should be given new requests."""
         return self._is_serving and time.monotonic() >= self._rests_until
 
+    @property
+    def sharers(self) -> int:
+        """The requests that share its passes."""
+        return max(1, self.load + self.others)
+
     def rest(self, seconds: float) -> None:
         self._rests_until = time.monotonic() + seconds
 

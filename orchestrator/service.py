@@ -8,12 +8,13 @@ from contextlib import aclosing
 
 from prometheus_client import CollectorRegistry
 
+from orchestrator.drafting import Drafter
 from orchestrator.fleet import Fleet
 from orchestrator.metrics import Metrics
 from orchestrator.output import Output
 from orchestrator.request import read_request
 from orchestrator.sessions import DraftSession, TargetSession
-from orchestrator.speculation import Speculation
+from orchestrator.speculation import speculate
 from specserve import __version__, v1
 from specserve.errors import Overloaded, SpecserveError
 from specserve.responses import join_responses
@@ -86,20 +87,13 @@ class OrchestratorService:
         output = Output(request, model, arrived)
         # The caller's identity scopes the prefix cache, so its timing tells nothing about others.
         session = (self.fleet, f"{request_id}.{secrets.token_hex(16)}", caller, self._metrics)
-        draft, target = DraftSession(*session), TargetSession(*session)
-        speculation = Speculation(request, model.vocab_size, draft, target)
-        try:
-            while True:
-                done = await speculation.round()
+        drafter = Drafter(request, model.vocab_size, DraftSession(*session))
+        async with aclosing(speculate(request, drafter, TargetSession(*session))) as rounds:
+            async for done in rounds:
                 response = output.add(done)
-                self._metrics.count_round(
-                    done.tree, len(done.outcome.kept), len(response.token_ids)
-                )
+                self._metrics.count_round(done.draft.tree, len(done.kept), len(response.token_ids))
                 if response.finish_reason:
                     break
                 yield response
-        finally:
-            draft.detach()
-            target.detach()
         self._metrics.count_timings(response.timings)
         yield response

@@ -1,102 +1,53 @@
 """The speculation loop of one request."""
 
-import time
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from functools import partial
 
 from orchestrator import rules
-from orchestrator.planner import Planner
+from orchestrator.drafting import Draft, Drafter
 from orchestrator.request import Request
-from orchestrator.sessions import DraftSession, TargetSession
-from specserve import limits, noise, v1
-from specserve.errors import InvalidRequest
-from specserve.proposal import read_tree
-from specserve.tree import Tree
+from orchestrator.sessions import TargetSession
+from specserve import noise, v1
 
 
 @dataclass(frozen=True)
 class Round:
-    tree: Tree
+    draft: Draft
     verdict: v1.VerifyResponse
-    outcome: rules.Outcome
-    draft_ms: float
-    rpc_ms: float
-
-    @property
-    def tokens(self) -> list[int]:
-        return [*(self.tree.tokens[node] for node in self.outcome.kept), self.outcome.token]
+    verify_ms: float
+    kept: list[int]  # nodes of the draft's tree
+    tokens: list[int]  # theirs, then the target's own
 
 
-class Speculation:
-    def __init__(
-        self, request: Request, vocab_size: int, draft: DraftSession, target: TargetSession
-    ) -> None:
-        self._request, self._vocab_size = request, vocab_size
-        self._draft, self._target = draft, target
-        self._rule = rules.by_name(request.decoding.rule)
-        self._tokens = list(request.prompt)
+async def speculate(
+    request: Request, drafter: Drafter, target: TargetSession
+) -> AsyncGenerator[Round, None]:
+    """Rounds, until the caller stops. Each gives at least one token."""
+    rule, tokens = rules.by_name(request.decoding.rule), list(request.prompt)
+    try:
+        while True:
+            replica = await target.wait(tokens)
+            draft = await drafter.propose(tokens, replica)
+            drafter.work_ahead(tokens, replica, draft)
 
-    async def round(self) -> Round:
-        """Propose, verify, and keep what the rule allows: always at least one token."""
-        request, tokens = self._request, self._tokens
-        replica = await self._target.wait(tokens)
-        planner, load = replica.planner, replica.load + replica.others
+            question = v1.VerifyRequest(
+                decoding=request.decoding_message,
+                proposal=draft.proposal,
+                logprobs=request.logprobs,
+            )
+            verdict, verify_ms = await target.verify(tokens, question)
 
-        order = self._plan(planner, load)
-        unread, started = len(tokens) - self._draft.sent, time.perf_counter()
-        drafted = await self._draft.propose(tokens, order) if order else v1.ProposeResponse()
-        propose_ms = (time.perf_counter() - started) * 1000
-        tree = self._check(drafted.proposal, order)
+            r = partial(
+                noise.uniform, noise.key(request.decoding.seed, len(tokens), noise.Stream.TEST)
+            )
+            kept, own = rule(draft.tree, verdict.acceptance, verdict.corrections, r)
+            new = [*(draft.tree.tokens[node] for node in kept), own]
 
-        question = v1.VerifyRequest(
-            decoding=request.decoding_message, proposal=drafted.proposal, logprobs=request.logprobs
-        )
-        verdict, verify_ms = await self._target.verify(tokens, question)
-
-        outcome = self._rule(tree, verdict.acceptance, verdict.corrections, self._uniform)
-        rpc_ms = propose_ms - drafted.total_ms + verify_ms - verdict.total_ms
-        done = Round(tree, verdict, outcome, drafted.total_ms, rpc_ms)
-        tokens += done.tokens
-
-        if drafted.catch_up_ms:
-            planner.observe_catch_up(unread, drafted.catch_up_ms)
-        if order is None:
-            planner.observe_plain(load)
-        elif order.HasField("prices"):
-            draft_ms = propose_ms - drafted.catch_up_ms
-            planner.observe_speculation(load, len(tree), len(done.tokens), draft_ms)
-        return done
-
-    def _plan(self, planner: Planner, load: int) -> v1.ProposeRequest | None:
-        """What to ask of the draft, if anything."""
-        request, tokens = self._request, self._tokens
-        generated = len(tokens) - len(request.prompt)
-        remaining = request.max_tokens - generated
-        gamma = min(limits.MAX_GAMMA if request.gamma is None else request.gamma, remaining - 1)
-        if gamma == 0 or not self._draft.can_propose(tokens):
-            return None
-        prices = None
-        if request.gamma is None:
-            if generated == 0:  # the first token does not wait for the draft to read the prompt
-                return None
-            prices = planner.plan(load, len(tokens) - self._draft.sent, remaining)
-            if prices is None or not prices.nodes:
-                return None
-        return v1.ProposeRequest(
-            decoding=request.decoding_message,
-            gamma=gamma,
-            prices=prices,
-            vocab_size=self._vocab_size,
-        )
-
-    def _check(self, proposal: v1.Proposal, order: v1.ProposeRequest | None) -> Tree:
-        """Empty a proposal that the target would refuse: a broken draft costs only speed."""
-        try:
-            depth = order.gamma if order else 0
-            return read_tree(proposal, self._request.decoding.rule, self._vocab_size, depth)
-        except InvalidRequest:
-            proposal.Clear()
-            return Tree()
-
-    def _uniform(self, node: int) -> float:
-        key = noise.key(self._request.decoding.seed, len(self._tokens), noise.Stream.TEST)
-        return noise.uniform(key, node)
+            # Nothing is rolled back here: the next calls say which tokens to keep.
+            tokens += new
+            drafter.learn(replica, draft, len(new))
+            yield Round(draft, verdict, verify_ms, kept, new)
+    finally:
+        drafter.close()
+        target.detach()

@@ -1,6 +1,12 @@
 import functools
+import os
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():  # must be set before anything imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import transformers
 
 from specserve.engine.devices import open_device
@@ -25,6 +31,20 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ops():
     return open_device("auto", threads=2)
+
+
+@pytest.fixture(scope="session")
+def triton_ops():
+    from specserve.engine.kernels.cuda.ops import CudaOps
+
+    return open_device("cuda:0") if torch.cuda.is_available() else CudaOps([torch.device("cpu")])
+
+
+@pytest.fixture(params=["cpu", pytest.param("triton", marks=pytest.mark.triton)])
+def each_ops(request):
+    return (
+        open_device("cpu", 2) if request.param == "cpu" else request.getfixturevalue("triton_ops")
+    )
 
 
 @pytest.fixture

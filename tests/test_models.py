@@ -141,7 +141,7 @@ def test_missing_weights_are_refused(ops, tmp_path):
 def test_a_model_too_large_is_refused_before_it_is_read(model, ops, tmp_path):
     config = json.loads(Path(model(), "config.json").read_text()) | {"intermediate_size": 2**32}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(SetupError, match=r"needs 6144\.0 GB of memory"):
+    with pytest.raises(SetupError, match=r"needs 6144\.0 GB of memory; .* are free on"):
         load(str(tmp_path), ops)
 
 

@@ -30,9 +30,7 @@ class Batcher:
     def __init__(self, runner: Runner, session_ttl: float = SESSION_TTL_SECONDS) -> None:
         self.runner = runner
         self.sessions = Sessions(runner.new_sequence, runner.context_length, session_ttl)
-        self._scheduler = Scheduler(
-            runner.pool, self.sessions, runner.ops.max_rows, runner.ops.chunk_rows
-        )
+        self._scheduler = Scheduler(runner.pool, self.sessions, runner.ops)
         self._jobs: dict[str, tuple[Job, Future[Any]]] = {}  # by session, oldest first
         self._inbox: SimpleQueue[tuple[Callable[[Future[Any]], None], Future[Any]]] = SimpleQueue()
         self.busy_seconds = Counter("specserve_busy_seconds", "Time in passes", registry=None)
@@ -82,20 +80,22 @@ class Batcher:
 
     @torch.inference_mode()
     def _loop(self) -> None:
-        idle = True
+        wait = _TICK_SECONDS
         while self._running:
-            self._take_commands(wait=idle)
+            self._take_commands(wait)
             for session_id, (_, future) in list(self._jobs.items()):
                 if future.cancelled():  # the caller hung up, and may never send Release
                     self._abandon(session_id, None)
             self.sessions.expire()
-            idle = not self._run_pass()
+            wait = self._scheduler.patience(job for job, _ in self._jobs.values())
+            if not wait and not self._run_pass():
+                wait = _TICK_SECONDS
 
-    def _take_commands(self, wait: bool) -> None:
+    def _take_commands(self, wait: float) -> None:
         with contextlib.suppress(Empty):
             while True:
-                command, future = self._inbox.get(wait, _TICK_SECONDS)
-                wait = False
+                command, future = self._inbox.get(timeout=wait)
+                wait = 0
                 try:
                     command(future)
                 except Exception as error:
@@ -124,7 +124,9 @@ class Batcher:
         started = time.perf_counter()
         try:
             answers = self.runner.run([span for _, span in batch], draws)
-            self.busy_seconds.inc(time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+            self._scheduler.record(batch, seconds)
+            self.busy_seconds.inc(seconds)
             self.rows.inc(sum(span.rows for _, span in batch))
         except (MemoryError, torch.OutOfMemoryError):
             job, _ = max(batch, key=lambda entry: entry[1].rows)

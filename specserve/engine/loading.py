@@ -12,6 +12,7 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from specserve import v1
+from specserve.engine import placement
 from specserve.engine.kernels.ops import Ops
 from specserve.engine.models import Model, general, llama
 from specserve.errors import SetupError
@@ -24,6 +25,7 @@ _CONTEXT_IF_UNSTATED = 2048  # Bloom states none; this is what it was trained on
 class LoadedModel:
     name: str
     model: Model
+    is_draft: bool
     dtype: torch.dtype
     fingerprint: str
     vocab_size: int  # of the output layer
@@ -40,12 +42,12 @@ def load(name: str, ops: Ops, dtype: str = "auto", as_draft: bool = False) -> Lo
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         _check_supported(name, config)
         weights_dtype = config.dtype or torch.float32 if dtype == "auto" else getattr(torch, dtype)
-        _check_fits(name, config, weights_dtype, ops)
+        layout = placement.device_map(name, config, weights_dtype, ops)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         source, report = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=weights_dtype,
-            device_map=ops.device,
+            device_map=layout,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -69,6 +71,7 @@ def load(name: str, ops: Ops, dtype: str = "auto", as_draft: bool = False) -> Lo
     return LoadedModel(
         name=name,
         model=model,
+        is_draft=as_draft,
         dtype=weights_dtype,
         fingerprint=fingerprint,
         vocab_size=width,
@@ -102,17 +105,6 @@ def _check_supported(name: str, config: Any) -> None:
         text_config, "is_causal", True
     ):
         raise SetupError(f"{name} attends in both directions, so it cannot generate from a cache")
-
-
-def _check_fits(name: str, config: Any, dtype: torch.dtype, ops: Ops) -> None:
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    needed, free = skeleton.num_parameters() * dtype.itemsize, ops.free_memory()
-    if needed > free:
-        raise SetupError(
-            f"{name} needs {needed / 2**30:.1f} GB of memory, "
-            f"and {ops.device} has {free / 2**30:.1f} GB free"
-        )
 
 
 def _context_length(config: Any) -> int:

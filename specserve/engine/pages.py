@@ -8,6 +8,7 @@ class PagePool:
 
     def __init__(self, count: int, page_size: int) -> None:
         self.count, self.page_size = count, page_size
+        self.most_unused = count  # beyond this, an old prefix is reused before a blank page
         self._users = [0] * count
         self._blank = list(range(count - 1, -1, -1))
         self._unused: OrderedDict[int, None] = OrderedDict()  # published; the oldest goes first
@@ -19,7 +20,7 @@ class PagePool:
         return len(self._blank) + len(self._unused)
 
     def take(self) -> int:
-        if self._blank:
+        if self._blank and len(self._unused) <= self.most_unused:
             page = self._blank.pop()
         else:
             page, _ = self._unused.popitem(last=False)

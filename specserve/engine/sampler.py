@@ -9,8 +9,9 @@ from torch import Tensor
 
 from specserve import limits, noise
 from specserve.engine.adjustments import Adjustments, needs_adjusting, to_device
-from specserve.engine.kernels.ops import Filters, Ops, Ranking
+from specserve.engine.kernels.ops import Ops, Ranking
 from specserve.engine.query import Answer, Query, Residual
+from specserve.engine.ranker import Ranker, Settings
 from specserve.engine.sequence import CachedSequence
 from specserve.grammar import Vocabulary
 from specserve.noise import Stream
@@ -35,12 +36,16 @@ class Draw:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, vocabulary: Vocabulary) -> None:
-        self._ops, self._vocabulary = ops, vocabulary
+    def __init__(self, ops: Ops, vocabulary: Vocabulary, logits: Tensor) -> None:
+        self._ops, self._vocabulary, self._logits = ops, vocabulary, logits
+        self._ranker = Ranker(ops, logits)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> None:
-        """`logits` holds the rows of each draw in turn."""
-        settings, keys, shares, raw = [], [], [], {}
+    def sample(self, draws: Sequence[Draw]) -> None:
+        """The logits hold the rows of each draw in turn."""
+        logits = self._logits
+        settings: list[Settings] = []
+        keys: list[int] = []
+        shares, raw = [], {}
         for index, draw in enumerate(draws):
             decoding, nodes = draw.query.decoding, draw.nodes
             rows = slice(len(keys), len(keys) + len(nodes))
@@ -53,14 +58,15 @@ class Sampler:
             if needs_adjusting(decoding, len(draw.sequence.tokens)):
                 self._adjust(logits[rows], draw)
 
-        candidates = max(draw.query.candidates for draw in draws)
-        ranking = self._rank(logits, settings, keys, candidates)
-        for index, (draw, rows) in enumerate(zip(draws, shares, strict=True)):
+        ranking = self._ranker.rank(settings, keys, max(draw.query.candidates for draw in draws))
+        if any(draw.query.further_steps or draw.query.guesses for draw in draws):
+            ranking = Ranking(*map(torch.clone, ranking))  # the ranker will run again
+        for draw, rows in zip(draws, shares, strict=True):
             draw.rankings.append((ranking, rows))
-            if draw.query.guesses:
-                self._sample_residuals(logits[rows], draw, keys[rows])
-            if index in raw:
-                self._pick_logprobs(raw[index], draw)
+        if chains := [draw for draw in draws if draw.query.guesses]:
+            self._sample_residuals(chains, keys)
+        for index, logprobs in raw.items():
+            self._pick_logprobs(logprobs, draws[index])
 
     def collect(self, draws: Sequence[Draw]) -> list[Answer]:
         wanted = [tensor for draw in draws for tensor in (*draw.residuals, *draw.logprobs)]
@@ -103,49 +109,42 @@ class Sampler:
         except Exception as error:  # such as a grammar too complex: only this call fails
             draw.error = error
 
-    def _rank(
-        self, logits: Tensor, settings: Sequence[Sequence[float]], keys: list[int], count: int
-    ) -> Ranking:
-        ops, rows = self._ops, len(logits)
-        filters = Filters(
-            to_device(ops, np.array(settings, dtype=np.float32)),
-            to_device(ops, np.array(keys, dtype=np.int64)),
-        )
-        tokens = torch.empty((rows, count), dtype=torch.int64, device=ops.device)
-        floats = (logits.new_empty((rows, width)) for width in (count, count, 3))
-        ranking = Ranking(tokens, *floats)
-        ops.rank(logits, filters, ranking)
-        return ranking
-
-    def _sample_residuals(self, logits: Tensor, draw: Draw, keys: list[int]) -> None:
+    def _sample_residuals(self, draws: Sequence[Draw], keys: list[int]) -> None:
         """The p/q rules' correction at each guess of a chain: a sample of max(0, p - q)."""
+        guessed_p = [self._subtract_guesses(draw) for draw in draws]
+        drawn = self._ranker.rank([(1, 0, 1, 0)] * len(keys), keys, 1)
+        for draw, p in zip(draws, guessed_p, strict=True):
+            ranking, rows = draw.rankings[0]
+            rows = slice(rows.start, rows.stop - 1)
+            # Nothing is left only where p = q, so that a rejection can come only from rounding.
+            is_left = drawn.scores[rows, 0] > -torch.inf
+            draw.residuals = (
+                p,
+                torch.where(is_left, drawn.tokens[rows, 0], ranking.tokens[rows, 0]),
+            )
+
+    def _subtract_guesses(self, draw: Draw) -> Tensor:
+        """Turn the logits before each guess into log max(0, p - q). Return p of the guesses."""
         (ranking, rows), guesses = draw.rankings[0], draw.query.guesses
-        count, temperature = len(guesses), draw.query.decoding.temperature
-        picks = ranking.tokens[rows, 0][:count]
-        guessed = to_device(self._ops, np.array(draw.sequence.tree.tokens))
-        if not temperature:  # all of p is on the pick, and so is whatever q leaves of it
-            draw.residuals = ((guessed == picks).float(), picks)
-            return
+        rows = slice(rows.start, rows.stop - 1)
+        log_p, temperature = self._logits[rows], draw.query.decoding.temperature
+        if temperature:
+            floor, peak, total = ranking.normalisers[rows].unsqueeze(-1).unbind(1)
+            log_p.masked_fill_(log_p < floor, -torch.inf).sub_(peak).div_(temperature).sub_(
+                total.log()
+            )
+        else:
+            log_p.fill_(-torch.inf).scatter_(1, ranking.tokens[rows, :1], 0.0)
 
         # Repeating a distribution's entries to a common length changes nothing below.
-        support = np.array([np.resize(q.tokens, limits.MAX_SUPPORT) for q in guesses], np.int64)
+        support = [np.resize(q.tokens, limits.MAX_SUPPORT) for q in guesses]
         q_values = [np.resize(q.probabilities, limits.MAX_SUPPORT) for q in guesses]
-        tokens, q = (
-            to_device(self._ops, support),
-            to_device(self._ops, np.array(q_values, np.float32)),
-        )
-
-        logits = logits[:count]
-        floor, peak, total = ranking.normalisers[rows][:count].unsqueeze(-1).unbind(1)
-        log_p = ((logits - peak) / temperature - total.log()).masked_fill_(
-            logits < floor, -torch.inf
-        )
-        p_of_guess = log_p.gather(1, guessed[:, None]).exp()[:, 0]
+        tokens = to_device(self._ops, np.array(support, np.int64))
+        q = to_device(self._ops, np.array(q_values, np.float32))
+        guessed = to_device(self._ops, np.array(draw.sequence.tree.tokens, np.int64))
+        p_of_guesses = log_p.gather(1, guessed[:, None]).exp()[:, 0]
         log_p.scatter_(1, tokens, (log_p.gather(1, tokens).exp() - q).clamp(min=0).log())
-        drawn = self._rank(log_p, [(1, 0, 1, 0)] * count, keys[:count], 1)
-        # Nothing is left only where p = q, so that a rejection can come only from rounding.
-        corrections = torch.where(drawn.scores[:, 0] > -torch.inf, drawn.tokens[:, 0], picks)
-        draw.residuals = (p_of_guess, corrections)
+        return p_of_guesses
 
     def _pick_logprobs(self, logprobs: Tensor, draw: Draw) -> None:
         """Keep the likeliest tokens of each row, and every token that a rule could emit there."""

@@ -1,10 +1,12 @@
 """Decides which calls get cache and rows in the next pass. It touches no tensors."""
 
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from specserve.engine.kernels.ops import Ops
 from specserve.engine.pages import PagePool
 from specserve.engine.query import Program, Query
 from specserve.engine.sequence import CachedSequence
@@ -28,11 +30,35 @@ class Job:
 
 
 class Scheduler:
-    def __init__(
-        self, pool: PagePool, sessions: Sessions[CachedSequence], max_rows: int, chunk_rows: int
-    ) -> None:
+    def __init__(self, pool: PagePool, sessions: Sessions[CachedSequence], ops: Ops) -> None:
         self._pool, self._sessions = pool, sessions
-        self._max_rows, self._chunk_rows = max_rows, chunk_rows
+        self._max_rows, self._chunk_rows, self._cheap_rows = (
+            ops.max_rows,
+            ops.chunk_rows,
+            ops.cheap_rows,
+        )
+        self._quickest_pass = math.inf
+        self._last_served: list[str] = []
+
+    def record(self, batch: list[tuple[Job, Span]], seconds: float) -> None:
+        if any(span.outputs for _, span in batch):
+            self._quickest_pass = min(self._quickest_pass, seconds)
+        self._last_served = [job.session_id for job, _ in batch]
+
+    def patience(self, jobs: Iterable[Job]) -> float:
+        """Seconds to wait for the sessions of the last pass to call again.
+
+        Without this, the first to return would start a pass alone, the others would form the next,
+        and each would be served half as often. Waiting pays if it is shorter than a pass.
+        """
+        if sum(job.sequence.pending for job in jobs) >= self._cheap_rows:
+            return 0
+        due, limit = 0.0, self._quickest_pass
+        for session_id in self._last_served:
+            sequence = self._sessions.by_age.get(session_id)
+            if sequence and not sequence.busy and sequence.last_gap < limit:
+                due = max(due, sequence.last_used + min(limit, limit / 2 + 2 * sequence.last_gap))
+        return max(0, due - time.monotonic())
 
     def schedule(self, jobs: Iterable[Job]) -> list[tuple[Job, Span]]:
         """`jobs` come oldest first. Decoding goes first, and prompts share what is left."""

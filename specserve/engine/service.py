@@ -27,6 +27,7 @@ class ModelService:
         torch.set_num_threads(1)
         cache_bytes = None if settings.cache_gb is None else int(settings.cache_gb * 2**30)
         self.runner = Runner(self.loaded, self.ops, cache_bytes)
+        self.runner.warm_up()
         self.batcher = Batcher(self.runner, settings.session_ttl)
 
         pool, batcher = self.runner.pool, self.batcher

@@ -21,6 +21,7 @@ class TokenSequence:
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.last_used = 0.0
+        self.last_gap = 0.0  # seconds between its last answer and the call after
         self.busy = False  # a call is being served
         self._derived: dict[Callable[..., Any], tuple[tuple[Any, ...], Any]] = {}
 
@@ -67,6 +68,7 @@ class Sessions(Generic[S]):
         if keep < len(sequence.tokens):
             sequence.truncate(keep)
         sequence.extend(append)
+        sequence.last_gap = time.monotonic() - sequence.last_used if keep else 0.0
         self.touch(session_id)
         return sequence
 

@@ -4,7 +4,7 @@ A sequence occupies consecutive *slots*: first its tokens, then the nodes of a t
 A row sees the slots below its `prefix`, and slot `prefix + i` if bit i of its `ancestors` is set.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -43,19 +43,26 @@ class Span(NamedTuple):
 
 
 class StepBuffer:
-    """One buffer on the device that holds the current step, so that a pass costs one upload."""
+    """A buffer on each device that holds the current step, so that a pass costs one upload."""
 
-    def __init__(self, ops: "Ops", pages_per_sequence: int) -> None:
+    def __init__(
+        self, ops: "Ops", devices: Iterable[torch.device], pages_per_sequence: int
+    ) -> None:
         self._ops = ops
         size = ops.max_rows * (5 + 4 + 1 + pages_per_sequence)
-        self._buffer = torch.empty(size, dtype=torch.int64, device=ops.device)
+        self._buffers = {
+            device: torch.empty(size, dtype=torch.int64, device=device) for device in devices
+        }
 
-    def view(self, shape: Shape) -> Step:
-        sizes = [shape.rows * 5, shape.blocks * 4, shape.outputs]
-        rows, blocks, outputs, pages = self._buffer.split([*sizes, len(self._buffer) - sum(sizes)])
-        return Step(rows.view(-1, 5), blocks.view(-1, 4), outputs, pages)
+    def views(self, shape: Shape) -> dict[torch.device, Step]:
+        sizes, steps = [shape.rows * 5, shape.blocks * 4, shape.outputs], {}
+        for device, buffer in self._buffers.items():
+            rows, blocks, outputs, pages = buffer.split([*sizes, len(buffer) - sum(sizes)])
+            steps[device] = Step(rows.view(-1, 5), blocks.view(-1, 4), outputs, pages)
+        return steps
 
-    def write(self, spans: Sequence[Span]) -> Shape:
+    def write(self, spans: Sequence[Span], tokens: Tensor | None = None) -> Shape:
+        """`tokens`, already on a device, replace those of the first rows."""
         rows: list[int] = []
         blocks: list[int] = []
         outputs: list[int] = []
@@ -77,5 +84,8 @@ class StepBuffer:
         blocks += [0] * (shape.blocks * 4 - len(blocks))
         outputs += [0] * (shape.outputs - len(outputs))
         flat = np.array(rows + blocks + outputs + pages, dtype=np.int64)
-        self._ops.upload(flat, self._buffer[: len(flat)])
+        for buffer in self._buffers.values():
+            self._ops.upload(flat, buffer[: len(flat)])
+            if tokens is not None:
+                buffer[TOKEN : len(tokens) * 5 : 5] = tokens
         return shape

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from specserve.v1 import common_pb2 as specserve_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18specserve/v1/draft.proto\x12\x0cspecserve.v1\x1a\x19specserve/v1/common.proto\"\xab\x01\n\x0eProposeRequest\x12&\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x15.specserve.v1.Context\x12(\n\x08\x64\x65\x63oding\x18\x02 \x01(\x0b\x32\x16.specserve.v1.Decoding\x12\r\n\x05gamma\x18\x03 \x01(\r\x12$\n\x06prices\x18\x04 \x01(\x0b\x32\x14.specserve.v1.Prices\x12\x12\n\nvocab_size\x18\x05 \x01(\r\",\n\x06Prices\x12\r\n\x05nodes\x18\x01 \x03(\x02\x12\x13\n\x0bmillisecond\x18\x02 \x01(\x02\"q\n\x0fProposeResponse\x12(\n\x08proposal\x18\x01 \x01(\x0b\x32\x16.specserve.v1.Proposal\x12\x10\n\x08total_ms\x18\x02 \x01(\x02\x12\x13\n\x0b\x63\x61tch_up_ms\x18\x03 \x01(\x02\x12\r\n\x05steps\x18\x04 \x01(\r2\xe0\x01\n\x05\x44raft\x12\x46\n\x07Propose\x12\x1c.specserve.v1.ProposeRequest\x1a\x1d.specserve.v1.ProposeResponse\x12\x46\n\x07Release\x12\x1c.specserve.v1.ReleaseRequest\x1a\x1d.specserve.v1.ReleaseResponse\x12G\n\x04Info\x12\x1e.specserve.v1.ModelInfoRequest\x1a\x1f.specserve.v1.ModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18specserve/v1/draft.proto\x12\x0cspecserve.v1\x1a\x19specserve/v1/common.proto\"\xd3\x01\n\x0eProposeRequest\x12&\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x15.specserve.v1.Context\x12(\n\x08\x64\x65\x63oding\x18\x02 \x01(\x0b\x32\x16.specserve.v1.Decoding\x12\r\n\x05gamma\x18\x03 \x01(\r\x12$\n\x06prices\x18\x04 \x01(\x0b\x32\x14.specserve.v1.Prices\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12&\n\x07pending\x18\x06 \x01(\x0b\x32\x15.specserve.v1.Pending\"F\n\x07Pending\x12(\n\x08proposal\x18\x01 \x01(\x0b\x32\x16.specserve.v1.Proposal\x12\x11\n\tbudget_ms\x18\x02 \x01(\x02\"C\n\x06\x42ranch\x12\x0f\n\x07outcome\x18\x01 \x03(\r\x12(\n\x08proposal\x18\x02 \x01(\x0b\x32\x16.specserve.v1.Proposal\",\n\x06Prices\x12\r\n\x05nodes\x18\x01 \x03(\x02\x12\x13\n\x0bmillisecond\x18\x02 \x01(\x02\"\x99\x01\n\x0fProposeResponse\x12(\n\x08proposal\x18\x01 \x01(\x0b\x32\x16.specserve.v1.Proposal\x12\x10\n\x08total_ms\x18\x02 \x01(\x02\x12\x13\n\x0b\x63\x61tch_up_ms\x18\x03 \x01(\x02\x12\r\n\x05steps\x18\x04 \x01(\r\x12&\n\x08\x62ranches\x18\x05 \x03(\x0b\x32\x14.specserve.v1.Branch2\xe0\x01\n\x05\x44raft\x12\x46\n\x07Propose\x12\x1c.specserve.v1.ProposeRequest\x1a\x1d.specserve.v1.ProposeResponse\x12\x46\n\x07Release\x12\x1c.specserve.v1.ReleaseRequest\x1a\x1d.specserve.v1.ReleaseResponse\x12G\n\x04Info\x12\x1e.specserve.v1.ModelInfoRequest\x1a\x1f.specserve.v1.ModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,11 +33,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'specserve.v1.draft_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PROPOSEREQUEST']._serialized_start=70
-  _globals['_PROPOSEREQUEST']._serialized_end=241
-  _globals['_PRICES']._serialized_start=243
-  _globals['_PRICES']._serialized_end=287
-  _globals['_PROPOSERESPONSE']._serialized_start=289
-  _globals['_PROPOSERESPONSE']._serialized_end=402
-  _globals['_DRAFT']._serialized_start=405
-  _globals['_DRAFT']._serialized_end=629
+  _globals['_PROPOSEREQUEST']._serialized_end=281
+  _globals['_PENDING']._serialized_start=283
+  _globals['_PENDING']._serialized_end=353
+  _globals['_BRANCH']._serialized_start=355
+  _globals['_BRANCH']._serialized_end=422
+  _globals['_PRICES']._serialized_start=424
+  _globals['_PRICES']._serialized_end=468
+  _globals['_PROPOSERESPONSE']._serialized_start=471
+  _globals['_PROPOSERESPONSE']._serialized_end=624
+  _globals['_DRAFT']._serialized_start=627
+  _globals['_DRAFT']._serialized_end=851
 # @@protoc_insertion_point(module_scope)

@@ -16,6 +16,7 @@ class Attention:
     """Everything that is fixed about one attention layer."""
 
     layer: int
+    device: torch.device
     heads: int
     kv_heads: int
     head_dim: int
@@ -40,6 +41,7 @@ class Filters(NamedTuple):
 
     settings: Tensor  # [rows, 4] float32: temperature (0: greedy), top-k (0: off), top-p, min-p
     keys: Tensor  # [rows] int64: see `noise.key`
+    truncates: bool  # whether any row sets top-k or top-p
 
 
 class Ranking(NamedTuple):
@@ -63,23 +65,23 @@ class Ops(Protocol):
     A row's result depends only on that row, and in attention on the keys that it sees.
     """
 
-    device: torch.device
+    devices: list[torch.device]  # that a model may spread over
+    device: torch.device  # the first, which holds the logits
     hardware_id: str  # equal for processes that compete for the same processors
     page_size: int  # slots in a page of the cache
     block_rows: int  # most rows of one sequence that attention takes together
     max_rows: int  # most rows in a pass
+    cheap_rows: int  # a pass this small mostly waits for the weights, so more rows cost little
     chunk_rows: int  # most rows of prompts in a pass
     steps_ahead: int  # draft steps worth queueing before the host looks at their results
+    cache_share: float  # of the free memory, that a target's cache takes by default
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype: ...
 
     def matrix(self, weight: Tensor, bias: Tensor | None, quantise: bool) -> Any:
         """Prepare an [outputs, inputs] weight for `linear`. `quantise` allows losing precision."""
 
-    def free_memory(self) -> int: ...
-
-    def cache_budget(self) -> int:
-        """Bytes that the cache may take by default."""
+    def free_memory(self, device: torch.device) -> int: ...
 
     def cache(self, layers: Sequence[Attention], pages: int, dtype: torch.dtype) -> Cache: ...
 
@@ -102,8 +104,14 @@ class Ops(Protocol):
     def pad(self, shape: Shape) -> Shape:
         """The shape to run in place of `shape`, so that few shapes need capturing."""
 
-    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
-        """Record calls to these ops, and return a function that replays them without Python."""
+    def pad_ranking(self, rows: int) -> int:
+        """The same for the rows of `rank`."""
+
+    def capture(self, operations: Callable[[], None], device: torch.device) -> Callable[[], None]:
+        """Record calls to these ops, and return a function that replays them without Python.
+
+        Recording may also run them.
+        """
 
     def upload(self, array: np.ndarray, out: Tensor) -> None:
         """Copy to the device without waiting for it."""

@@ -1,7 +1,9 @@
 """Runs a transformers model on the engine's ops and paged cache."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from specserve.engine.kernels.ops import Attention
@@ -10,7 +12,11 @@ from specserve.engine.step import Step
 
 class Model(Protocol):
     attention: list[Attention]
-    only_uses_ops: bool  # so that a pass can be captured and replayed
 
-    def forward(self, step: Step, cache: Any, logits: Tensor) -> None:
-        """Cache every row of the step, and write float32 logits for `step.outputs`."""
+    def prepare(
+        self, steps: Mapping[torch.device, Step], cache: Any, logits: Tensor
+    ) -> Callable[[], None]:
+        """A function that runs whatever step these views hold when it is called.
+
+        It caches every row, and writes float32 logits for the step's outputs.
+        """

@@ -15,7 +15,7 @@ class Bloom:
         self._body, self._head = source.transformer, source.lm_head
         # ALiBi's bias on the second of two tokens is the head's slope.
         bias = build_alibi_tensor(torch.ones(1, 2), source.config.n_head, torch.float32)
-        self._slopes = bias[:, 0, 1].contiguous().to(source.device)
+        self._slopes = bias[:, 0, 1].contiguous()
 
     def __call__(self, input_ids: Tensor, logits_to_keep: Tensor, attend: Any, **_: Any) -> Any:
         body = self._body
@@ -25,10 +25,12 @@ class Bloom:
                 block.self_attention,
                 block.apply_residual_connection_post_layernorm,
             )
+            hidden = hidden.to(block.input_layernorm.weight.device)
             normed = block.input_layernorm(hidden)
             qkv = attention.query_key_value(normed).unflatten(-1, (attention.num_heads, 3, -1))
             mixed = attend(layer, *qkv.transpose(1, 2).unbind(3), {"slopes": self._slopes})
             hidden = attention.dense(mixed.flatten(2)) + (normed if skip_from_norm else hidden)
             normed = block.post_attention_layernorm(hidden)
             hidden = block.mlp(normed, normed if skip_from_norm else hidden)
-        return SimpleNamespace(logits=self._head(body.ln_f(hidden[:, logits_to_keep])))
+        wanted = hidden[:, logits_to_keep.to(hidden.device)].to(body.ln_f.weight.device)
+        return SimpleNamespace(logits=self._head(body.ln_f(wanted)))

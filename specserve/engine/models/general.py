@@ -1,6 +1,6 @@
 """Any other family: transformers' own modules, with the engine's linear and attention ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -34,9 +34,11 @@ class Projection(nn.Module):
     def __init__(self, ops: Ops, source: Any, quantise: bool, dtype: torch.dtype) -> None:
         super().__init__()
         self._outputs = source.out_features if isinstance(source, nn.Linear) else source.nf
+        self._device = source.weight.device
         self._ops, self._matrix, self._dtype = ops, take_matrix(ops, quantise, source), dtype
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self._device)
         out = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._dtype)
         if out.numel():
             rows = x.reshape(-1, x.shape[-1]).contiguous()
@@ -45,8 +47,6 @@ class Projection(nn.Module):
 
 
 class General:
-    only_uses_ops = False
-
     def __init__(self, source: Any, ops: Ops, quantise: bool, progress: Callable[..., Any]) -> None:
         self._ops = ops
         _convert(source, ops, quantise, progress)
@@ -57,14 +57,21 @@ class General:
             source.get_decoder().config._attn_implementation = "specserve"
         self.attention = self._discover_attention()
 
-    def forward(self, step: Step, cache: Any, logits: Tensor) -> None:
+    def prepare(
+        self, steps: Mapping[torch.device, Step], cache: Any, logits: Tensor
+    ) -> Callable[[], None]:
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, _: Any) -> Tensor:
-            qkv = torch.cat([x[0].transpose(0, 1) for x in (query, key, value)], dim=1)
-            out = qkv.new_empty((len(qkv), query.shape[1], query.shape[3]))
-            self._ops.attention(qkv.flatten(1), self.attention[layer], cache, step, out.flatten(1))
+            spec = self.attention[layer]
+            qkv = torch.cat([x[0].transpose(0, 1) for x in (query, key, value)], dim=1).contiguous()
+            out = qkv.new_empty((len(qkv), spec.heads, spec.head_dim))
+            self._ops.attention(qkv.flatten(1), spec, cache, steps[spec.device], out.flatten(1))
             return out[None]
 
-        logits.copy_(self._call(step.rows[:, TOKEN], step.rows[:, POSITION], step.outputs, attend))
+        def run() -> None:
+            rows, _, outputs, _ = steps[self._ops.device]
+            logits.copy_(self._call(rows[:, TOKEN], rows[:, POSITION], outputs, attend))
+
+        return run
 
     def _call(self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Any) -> Tensor:
         """All sequences go in as one, flattened: only attention needs to tell them apart."""
@@ -86,13 +93,14 @@ class General:
             head_dim = query.shape[3]
             spec = Attention(
                 layer=layer,
+                device=query.device,
                 heads=query.shape[1],
                 kv_heads=key.shape[1],
                 head_dim=head_dim,
                 scale=options.get("scaling") or head_dim**-0.5,
                 window=options.get("sliding_window") or 0,
                 soft_cap=options.get("softcap") or 0.0,
-                slopes=options.get("slopes"),
+                slopes=options["slopes"].to(query.device) if "slopes" in options else None,
             )
             layers.append(spec)
             return torch.zeros_like(query).transpose(1, 2)

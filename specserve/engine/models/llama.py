@@ -1,12 +1,15 @@
 """The Llama family as a few ops a layer. transformers' own Python would cost more than a draft."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from specserve.engine import placement
 from specserve.engine.kernels.ops import Attention, Ops
 from specserve.engine.models.weights import take_matrix, take_table
 from specserve.engine.step import TOKEN, Step
@@ -32,9 +35,19 @@ class Layer:
     down: Any
 
 
-class Llama:
-    only_uses_ops = True
+class Buffers(NamedTuple):
+    """The activations of a pass, on one device."""
 
+    entering: Tensor  # the hidden state that the previous device left
+    hidden: Tensor
+    normed: Tensor
+    qkv: Tensor
+    mixed: Tensor
+    gate_up: Tensor
+    gated: Tensor
+
+
+class Llama:
     def __init__(
         self,
         source: Any,
@@ -46,34 +59,68 @@ class Llama:
         config, body = source.config, source.model
         self._ops, self._eps = ops, config.rms_norm_eps
         dtype = ops.activation_dtype(source.dtype)
-        self._embeddings = take_table(body.embed_tokens)
-        self._norm = _vector(body.norm)
-        rotary = _rotary_table(body.rotary_emb, context_length, ops.device)
+        self._embeddings = take_table(body.embed_tokens).to(ops.device)
+        self._norm = _vector(body.norm).to(ops.device)
+        rotary = _rotary_table(body.rotary_emb, context_length)
+        devices = [placement.device_of(layer) for layer in body.layers]
+        tables = {device: rotary.to(device) for device in {ops.device, *devices}}
         self._layers = [
-            _take_layer(layer, config, rotary, ops, quantise) for layer in progress(body.layers)
+            _take_layer(layer, config, device, tables[device], ops, quantise)
+            for layer, device in zip(progress(body.layers), devices, strict=True)
         ]
-        self._head = take_matrix(ops, quantise, source.lm_head)
+        self._head = take_matrix(ops, quantise, source.lm_head.to(ops.device))
         self.attention = [layer.attention for layer in self._layers]
 
-        spec, inner = self.attention[0], config.intermediate_size
+        spec, hidden, inner = self.attention[0], config.hidden_size, config.intermediate_size
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        widths = (
-            config.hidden_size,
-            config.hidden_size,
-            queries + 2 * keys,
-            queries,
-            2 * inner,
-            inner,
-        )
-        self._buffers = [
-            torch.zeros((ops.max_rows, width), dtype=dtype, device=ops.device) for width in widths
-        ]
+        widths = (hidden, hidden, hidden, queries + 2 * keys, queries, 2 * inner, inner)
+        self._buffers = {
+            device: [torch.zeros((ops.max_rows, w), dtype=dtype, device=device) for w in widths]
+            for device in tables
+        }
 
-    def forward(self, step: Step, cache: Any, logits: Tensor) -> None:
+    def prepare(
+        self, steps: Mapping[torch.device, Step], cache: Any, logits: Tensor
+    ) -> Callable[[], None]:
+        """One recording for each run of layers on a device. With one device, that is the pass."""
+        first = self._ops.device
+        stages = [(d, [*run]) for d, run in groupby(self._layers, lambda x: x.attention.device)]
+        stages = [(first, [])] * (stages[0][0] != first) + stages
+        stages += [(first, [])] * (stages[-1][0] != first)
+        replays: list[Callable[[], object]] = []
+        previous: Buffers | None = None
+        for index, (device, layers) in enumerate(stages):
+            step = steps[device]
+            buffers = Buffers(*(buffer[: len(step.rows)] for buffer in self._buffers[device]))
+            if previous:
+                replays.append(partial(buffers.entering.copy_, previous.hidden))
+            wanted = logits if index == len(stages) - 1 else logits[:0]
+            forward = partial(self._forward, layers, index == 0, buffers, step, cache, wanted)
+            replays.append(self._ops.capture(forward, device))
+            previous = buffers
+
+        def run() -> None:
+            for replay in replays:
+                replay()
+
+        return run
+
+    def _forward(
+        self,
+        layers: list[Layer],
+        is_first: bool,
+        buffers: Buffers,
+        step: Step,
+        cache: Any,
+        logits: Tensor,
+    ) -> None:
         ops, eps = self._ops, self._eps
-        hidden, normed, qkv, mixed, gate_up, gated = (b[: len(step.rows)] for b in self._buffers)
-        ops.gather(self._embeddings, step.rows[:, TOKEN], out=hidden)
-        for layer in self._layers:
+        entering, hidden, normed, qkv, mixed, gate_up, gated = buffers
+        if is_first:
+            ops.gather(self._embeddings, step.rows[:, TOKEN], out=hidden)
+        else:
+            hidden.copy_(entering)
+        for layer in layers:
             ops.rms_norm(hidden, layer.attention_norm, eps, out=normed)
             ops.linear(normed, layer.qkv, out=qkv)
             ops.attention(qkv, layer.attention, cache, step, out=mixed)
@@ -82,11 +129,10 @@ class Llama:
             ops.linear(normed, layer.gate_up, out=gate_up)
             ops.swiglu(gate_up, out=gated)
             ops.linear(gated, layer.down, out=hidden, add=True)
-        if len(logits):
-            wanted = normed[: len(logits)]
-            ops.gather(hidden, step.outputs, out=wanted)
-            ops.rms_norm(wanted, self._norm, eps, out=hidden[: len(logits)])
-            ops.linear(hidden[: len(logits)], self._head, out=logits)
+        if count := len(logits):
+            ops.gather(hidden, step.outputs, out=normed[:count])
+            ops.rms_norm(normed[:count], self._norm, eps, out=hidden[:count])
+            ops.linear(hidden[:count], self._head, out=logits)
 
 
 def _vector(norm: Any) -> Tensor:
@@ -94,15 +140,18 @@ def _vector(norm: Any) -> Tensor:
     return weight
 
 
-def _rotary_table(rotary: Any, length: int, device: torch.device) -> Tensor:
+def _rotary_table(rotary: Any, length: int) -> Tensor:
     """transformers works out the angles, so every kind of rope scaling comes along."""
+    device = rotary.inv_freq.device
     positions = torch.arange(length, device=device)[None]
     cosines, sines = rotary(torch.empty(0, device=device), positions)
     half = cosines.shape[-1] // 2
     return torch.cat([cosines[0, :, :half], sines[0, :, :half]], dim=1)
 
 
-def _take_layer(layer: Any, config: Any, rotary: Tensor, ops: Ops, quantise: bool) -> Layer:
+def _take_layer(
+    layer: Any, config: Any, device: torch.device, rotary: Tensor, ops: Ops, quantise: bool
+) -> Layer:
     attention, mlp = layer.self_attn, layer.mlp
     # Mistral has one window for all layers, Qwen one for each, and Llama none whatever it declares.
     window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", 0)
@@ -114,6 +163,7 @@ def _take_layer(layer: Any, config: Any, rotary: Tensor, ops: Ops, quantise: boo
         qkv=take_matrix(ops, quantise, attention.q_proj, attention.k_proj, attention.v_proj),
         attention=Attention(
             layer=attention.layer_idx,
+            device=device,
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
             head_dim=attention.head_dim,

@@ -31,10 +31,7 @@ from specserve.engine.kernels.cpu.machine import CACHE_LINE, HAS_BF16_DOT, PANEL
 from specserve.engine.kernels.cpu.memory import ELEMENT_TYPES, allocate
 
 BFLOAT16_PAIRS, INT8_PAIRS = 3, 4  # the panel formats beyond the three element types
-import os
-
-BLOCK_STEPS = int(os.environ.get("BS", 128))  # also keeps the sums of INT8_PAIRS within 32 bits
-AHEAD = int(os.environ.get("AH", 8192))
+BLOCK_STEPS = 256  # any more, and the sums of INT8_PAIRS could overflow 32 bits
 STAGED_ROW = CACHE_LINE + BLOCK_STEPS * 4  # bytes; the line in front ends with the row's scale
 
 
@@ -122,10 +119,11 @@ def _panel_product(form: tile.Float32) -> Any:
         size = tile.tile_size(a.rows)
         tiles = (a.rows + size - 1) // size
         share = (step_bytes + tiles - 1) // tiles  # each tile prefetches its part of a block
+        lead = 4096 + 640 * a.rows if tiles == 1 else BLOCK_STEPS * step_bytes  # measured
         for block in range((a.steps + BLOCK_STEPS - 1) // BLOCK_STEPS):
             steps = min(BLOCK_STEPS, a.steps - block * BLOCK_STEPS)
             weights = a.panels + (panel * a.steps + block * BLOCK_STEPS) * step_bytes
-            ahead = weights + (AHEAD if tiles == 1 else BLOCK_STEPS * step_bytes)
+            ahead = weights + lead
             for index in range(tiles):
                 row = index * size
                 x = a.staged + (block * a.rows + row) * STAGED_ROW + CACHE_LINE
@@ -142,15 +140,27 @@ _float16 = _panel_product(tile.Float16())
 _bfloat16 = _panel_product(tile.BFloat16Pairs() if HAS_BF16_DOT else tile.BFloat16())
 _int8 = _panel_product(tile.Int8Pairs())
 
-MULTIPLY = arguments("staged rows form steps panels scales bias out outputs add tasks")
+MULTIPLY = arguments("staged rows form steps panels scales bias out outputs add threads turns")
+
+
+@kernel
+def _first_panel(a: Any, task: int) -> int:
+    """Each turn, the threads share three quarters of the panels left, and the last turn the rest.
+
+    Long runs keep the prefetching going, and short ones at the end let the threads finish together.
+    """
+    turn, thread = divmod(task, a.threads)
+    count = (a.outputs + PANEL - 1) // PANEL
+    left = count >> 2 * turn if turn < a.turns else 0
+    after = count >> 2 * turn + 2 if turn + 1 < a.turns else 0
+    return int(count - left + (left - after) * thread // a.threads)
 
 
 @kernel
 def multiply(record: int, task: int, scratch: int) -> None:
     a = record_at(record, MULTIPLY)
-    count = (a.outputs + PANEL - 1) // PANEL
     flat, sums = floats(scratch, a.rows * PANEL), floats(scratch, (a.rows, PANEL))
-    for panel in range(count * task // a.tasks, count * (task + 1) // a.tasks):
+    for panel in range(_first_panel(a, task), _first_panel(a, task + 1)):
         for i in range(len(flat)):
             flat[i] = 0
         if a.form == FLOAT32:

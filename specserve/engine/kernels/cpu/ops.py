@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +19,7 @@ from specserve.engine.resources import available_memory, cores_id
 from specserve.engine.step import Shape, Step
 from specserve.limits import MAX_TREE_NODES
 
-_TASK_BYTES = int(
-    os.environ.get("TB", 1 << 19)
-)  # of weights: shorter runs lose their prefetching, longer ones balance badly
+_TASK_BYTES = 2**18  # of weights, in the shortest task worth having
 
 
 @dataclass(frozen=True)
@@ -52,10 +49,13 @@ class CpuOps:
     page_size = PANEL
     block_rows = 4 * TILE_ROWS
     max_rows = 288
+    cheap_rows = 2 * TILE_ROWS
     chunk_rows = 144
     steps_ahead = 1
+    cache_share = 0.5  # the machine has other uses for its memory
 
     def __init__(self, threads: int) -> None:
+        self.devices = [self.device]
         self.hardware_id = cores_id()
         self._threads = threads
         self._player = Player(threads)
@@ -72,11 +72,8 @@ class CpuOps:
             self._staged = allocate((size,), torch.uint8)
         return matrix
 
-    def free_memory(self) -> int:
+    def free_memory(self, device: torch.device) -> int:
         return available_memory()
-
-    def cache_budget(self) -> int:
-        return int(0.4 * available_memory())  # the other model may live on this machine too
 
     def cache(self, layers: Sequence[Attention], pages: int, dtype: torch.dtype) -> CpuCache:
         kv_heads, head_dim = layers[0].kv_heads, layers[0].head_dim
@@ -107,12 +104,12 @@ class CpuOps:
         rows, inputs = x.shape
         shared = {"rows": rows, "form": matrix.form, "staged": self._staged}
         self._run(Kernel.STAGE, rows, x=x, inputs=inputs, **shared)
-        turns = max(1, matrix.panels.nbytes // (self._threads * _TASK_BYTES))
-        tasks = min(self._threads * turns, len(matrix.panels))
+        turns = 1 + int(math.log(max(1, matrix.panels.nbytes / self._threads / _TASK_BYTES), 4))
         self._run(
             Kernel.MULTIPLY,
-            tasks,
-            tasks=tasks,
+            turns * self._threads,
+            threads=self._threads,
+            turns=turns,
             steps=matrix.steps,
             panels=matrix.panels,
             scales=matrix.scales,
@@ -143,13 +140,16 @@ class CpuOps:
     def pad(self, shape: Shape) -> Shape:
         return shape
 
-    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
+    def pad_ranking(self, rows: int) -> int:
+        return rows
+
+    def capture(self, operations: Callable[[], None], device: torch.device) -> Callable[[], None]:
         calls = self._recording = []
         try:
             operations()
         finally:
             self._recording = None
-        return functools.partial(self._player.play, Tape(calls))
+        return functools.partial(self._player.play, Tape(calls, self._threads))
 
     def upload(self, array: np.ndarray, out: Tensor) -> None:
         out.numpy()[...] = array
@@ -160,6 +160,6 @@ class CpuOps:
     def _run(self, kernel: Kernel, tasks: int, /, **arguments: Any) -> None:
         call = Call(kernel, tasks, arguments)
         if self._recording is None:
-            self._player.play(Tape([call]))
+            self._player.play(Tape([call], self._threads))
         else:
             self._recording.append(call)

@@ -35,8 +35,10 @@ _RECORDS = (
     *(rowwise.GATHER, rowwise.RMS_NORM, rowwise.SWIGLU, matmul.STAGE, matmul.MULTIPLY),
     *(cache.STORE, cache.MOVE, attention.ATTEND, sampling.RANK),
 )
-# A line of a tape: the kernel, its first ticket, the ticket after its last, then its record.
-_KERNEL, _FIRST, _END, _RECORD = range(4)
+# A line of a tape: the kernel, its tasks, its first ticket, the one after its last, its record.
+_KERNEL, _TASKS, _FIRST, _END, _RECORD = range(5)
+# These have tasks so short and so alike that each thread should take its share in one ticket.
+_SHORT = frozenset({Kernel.GATHER, Kernel.RMS_NORM, Kernel.SWIGLU, Kernel.STAGE, Kernel.STORE})
 _LINE_WORDS = _RECORD + max(len(record) for record in _RECORDS)
 _SPINS_BEFORE_YIELDING = 4000
 
@@ -48,7 +50,7 @@ class Call(NamedTuple):
 
 
 class Tape:
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Call], threads: int) -> None:
         self._calls = calls
         self.lines = np.zeros((len(calls), _LINE_WORDS), dtype=np.int64)
         tickets = 0
@@ -56,9 +58,10 @@ class Tape:
             record = _RECORDS[which - 1]
             values = (arguments[name] for name in record.names or ())
             fields = tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values)
-            line[:_RECORD] = which, tickets, tickets + tasks
+            count = min(tasks, threads) if which in _SHORT else tasks
+            line[:_RECORD] = which, tasks, tickets, tickets + count
             line[_RECORD : _RECORD + len(record)].view(record)[0] = fields
-            tickets += tasks
+            tickets += count
 
 
 @kernel
@@ -110,7 +113,13 @@ def _compile_player() -> Any:
                     break
                 _wait(finished, line[_FIRST])
                 if atomic_claim(claimed, ticket):
-                    _run_task(line[_KERNEL], record, ticket - line[_FIRST], scratch)
+                    part, parts, tasks = (
+                        ticket - line[_FIRST],
+                        line[_END] - line[_FIRST],
+                        line[_TASKS],
+                    )
+                    for task in range(tasks * part // parts, tasks * (part + 1) // parts):
+                        _run_task(line[_KERNEL], record, task, scratch)
                     atomic_increment(finished)
         if to_the_end:
             _wait(finished, lines[-1, _END])

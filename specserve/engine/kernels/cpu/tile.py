@@ -143,7 +143,7 @@ def _build_loop(builder: Any, form: Float32, rows: int, values: list[Any]) -> No
         for line in range(lines):
             within = builder.udiv(builder.mul(ahead_step, I64(line)), I64(lines))
             wanted = builder.gep(advance(ahead, loop.index, ahead_step), [within])
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(PREFETCH), I32(1))
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(3), I32(1))
         weights = form.load(builder, advance(panel, loop.index, I64(form.step_bytes)))
         for row, start in enumerate(row_starts):
             value = _splat(builder, _load(builder, I32, advance(start, loop.index, I64(4))))
@@ -157,11 +157,6 @@ def _build_loop(builder: Any, form: Float32, rows: int, values: list[Any]) -> No
         previous = builder.load(results[row, half], align=4)
         total = form.end(builder, builder.load(sums[row, half]), previous, row_starts[row])
         builder.store(total, results[row, half], align=4)
-
-
-import os
-
-PREFETCH = int(os.environ.get("PF", 3))
 
 
 def tile_product(form: Float32) -> Any:

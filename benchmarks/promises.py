@@ -1,0 +1,169 @@
+"""specserve against itself: where speculation cannot help, over a slow network, and by interface."""
+
+import argparse
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks import systems
+from benchmarks.peers import GREEDY, TOTAL, at_once, rates, take_turns
+from benchmarks.workload import Workload, chat, tokenizer
+from specserve_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
+from specserve_cli.measure import summarise
+
+FULL_LENGTH = GREEDY | {"ignore_eos": True}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "answer": {"type": "string"},
+        "steps": {"type": "array", "items": {"type": "string"}, "minItems": 3},
+    },
+    "required": ["answer", "steps"],
+}
+
+
+def against_plain(ours, prompts, options):
+    return rates(take_turns({"default": ours, "plain": ours.plain}, enumerate(prompts), options))
+
+
+def useless_draft(workload):
+    """The default draft's shape, with random weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = AutoConfig.from_pretrained(DEFAULT_DRAFT)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        tokenizer().save_pretrained(folder)
+        with systems.specserve("up", "--draft", folder) as ours:
+            return against_plain(ours, workload.short(5), GREEDY | {"temperature": 1, "seed": 1})
+
+
+def many_clients(workload):
+    """Total tokens per second. The prompts are cached first, so both runs find them so."""
+    results = {}
+    with systems.specserve() as ours:
+        for clients in (8, 32):
+            prompts, options = workload.short(clients), FULL_LENGTH | {"max_tokens": 64}
+            at_once(ours.plain, prompts, clients, options | {"max_tokens": 1})
+            runners = {"default": ours, "plain": ours.plain}
+            results[clients] = {
+                name: at_once(run, prompts, clients, options)[TOTAL]
+                for name, run in runners.items()
+            }
+    return results
+
+
+def long_context(workload):
+    with systems.specserve() as ours:
+        return against_plain(ours, [chat(workload.document(0, 4000))], FULL_LENGTH)
+
+
+def slow_network(workload):
+    """Draft and target on a core each, with a delay on the way to the draft."""
+    with contextlib.ExitStack() as stack:
+        target, draft, runners = systems.free_port(), systems.free_port(), {}
+        stack.enter_context(
+            systems.specserve_process("target", "--model", DEFAULT_TARGET, "--port", target, core=0)
+        )
+        stack.enter_context(
+            systems.specserve_process("draft", "--model", DEFAULT_DRAFT, "--port", draft, core=1)
+        )
+        for delay in (0, 20):
+            proxy = systems.free_port()
+            stack.enter_context(
+                systems.process(
+                    sys.executable, "-m", "benchmarks.delay", proxy, draft, delay, core=1
+                )
+            )
+            addresses = ("--targets", f"127.0.0.1:{target}", "--drafts", f"127.0.0.1:{proxy}")
+            runners[f"{delay} ms"] = ours = stack.enter_context(
+                systems.specserve("orchestrator", *addresses, core=1)
+            )
+            while not ours.client.info().draft_replicas:
+                time.sleep(0.1)
+        prompts = [entry for entry in workload.reporting() if len(entry[1]) < 200]
+        return {
+            name: summarise(runs) for name, runs in take_turns(runners, prompts, GREEDY).items()
+        }
+
+
+def interfaces(workload):
+    with systems.specserve() as ours:
+        prompts = list(enumerate(workload.short(12)))
+        runs = take_turns({"gRPC": ours, "HTTP": ours.over_http}, prompts[::2], GREEDY)
+        for name, more in take_turns(
+            {"HTTP": ours.over_http, "gRPC": ours}, prompts[1::2], GREEDY
+        ).items():
+            runs[name] += more
+
+        # At a fixed gamma, so that both kinds of round do the same work in the models.
+        runners = {"free": ours, "schema": lambda *a, **k: ours(*a, **k, json_schema=SCHEMA)}
+        rounds = take_turns(runners, prompts[::3], GREEDY | {"gamma": 5})
+        round_ms = {
+            name: sum(summarise(timed)["round_ms"].values()) for name, timed in rounds.items()
+        }
+        return {"tokens per second": rates(runs), "round ms": round_ms}
+
+
+def start_and_memory(workload):
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "specserve_cli", "generate", "Hello", "--max-tokens", "1"]
+    subprocess.run(command, check=True, capture_output=True)
+    seconds = time.perf_counter() - started
+    with systems.specserve() as ours:
+        ours(workload.short(1)[0], **GREEDY)
+        target = next(
+            c for c in psutil.Process(ours.child.pid).children() if "target" in c.cmdline()
+        )
+        status = Path(f"/proc/{target.pid}/status").read_text().split()
+        peak_kb = int(status[status.index("VmHWM:") + 1])
+    return {"command to first token, s": seconds, "target's peak memory, GB": peak_kb * 1024 / 1e9}
+
+
+def two_targets(workload):
+    """Total tokens per second of plain decoding for 48 clients, with a target on each of two cores."""
+    ports, totals = [systems.free_port(), systems.free_port()], {}
+    with contextlib.ExitStack() as stack:
+        for core, port in enumerate(ports):
+            model = ("--model", "HuggingFaceTB/SmolLM2-360M-Instruct")
+            stack.enter_context(
+                systems.specserve_process("target", *model, "--port", port, core=core)
+            )
+        prompts = workload.short(96)
+        for count in (1, 2):
+            addresses = ",".join(f"127.0.0.1:{port}" for port in ports[:count])
+            with systems.specserve("orchestrator", "--targets", addresses) as ours:
+                while ours.client.info().target_replicas < count:
+                    time.sleep(0.1)
+                unseen = [[1000 + count, *prompt] for prompt in prompts[:48]]  # in no prefix cache
+                totals[count] = at_once(ours, unseen, 48, FULL_LENGTH | {"max_tokens": 48})[TOTAL]
+    return totals
+
+
+def main():
+    scenarios = (
+        useless_draft,
+        many_clients,
+        long_context,
+        slow_network,
+        interfaces,
+        start_and_memory,
+        two_targets,
+    )
+    by_name = {scenario.__name__: scenario for scenario in scenarios}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--questions", type=Path, required=True, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        print(f"{name}:", json.dumps(by_name[name](Workload(arguments.questions))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

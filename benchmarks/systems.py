@@ -1,0 +1,153 @@
+"""The systems under test. Each is a context manager that gives `run(prompt, **options) -> Timed`."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+from queue import SimpleQueue
+
+from specserve.client import Client
+from specserve_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
+from specserve_cli.measure import time_request, time_stream
+
+CORES = len(os.sched_getaffinity(0))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def process(*command, core=None, quiet=False):
+    pinning = [] if core is None else ["taskset", "-c", str(core)]
+    output = subprocess.DEVNULL if quiet else None
+    child = subprocess.Popen([*pinning, *map(str, command)], stdout=output, stderr=output)
+    try:
+        yield child
+    finally:
+        child.kill()
+        child.wait()
+
+
+def specserve_process(*arguments, core=None):
+    command = [sys.executable, "-m", "specserve_cli", *arguments, "--log-level", "warning"]
+    return process(*command, core=core)
+
+
+def wait_for_health(port, child):
+    while child.poll() is None:
+        with (
+            contextlib.suppress(OSError),
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/health"),
+        ):
+            return
+        time.sleep(0.2)
+    raise RuntimeError(f"{child.args} ended with status {child.returncode}")
+
+
+def events(port, path, body):
+    """The JSON of each server-sent event."""
+    url, headers = f"http://127.0.0.1:{port}{path}", {"content-type": "application/json"}
+    with urllib.request.urlopen(
+        urllib.request.Request(url, json.dumps(body).encode(), headers)
+    ) as lines:
+        for line in lines:
+            if line.startswith(b"data: {"):
+                yield json.loads(line.removeprefix(b"data: "))
+
+
+class Specserve:
+    def __init__(self, client, http_port, child):
+        self.client, self.child, self._http_port = client, child, http_port
+
+    def __call__(self, prompt, **options):
+        return time_request(self.client, {"token_ids": prompt, **options})
+
+    def plain(self, prompt, **options):
+        return self(prompt, gamma=0, **options)
+
+    def over_http(self, prompt, **options):
+        body = {"prompt": prompt, "stream": True, "return_token_ids": True, **options}
+        chunks = events(self._http_port, "/v1/completions", body)
+        return time_stream(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
+
+
+@contextlib.contextmanager
+def specserve(command="up", *arguments, core=None):
+    port, http_port = free_port(), free_port()
+    with specserve_process(
+        command, *arguments, "--port", port, "--http-port", http_port, core=core
+    ) as child:
+        wait_for_health(http_port, child)
+        with Client(f"127.0.0.1:{port}") as client:
+            yield Specserve(client, http_port, child)
+
+
+@contextlib.contextmanager
+def llama_cpp(folder, settings, slots=1):
+    """`folder` holds bin/llama-server, target.gguf and draft.gguf."""
+    port = free_port()
+    command = [folder / "bin/llama-server", "-m", folder / "target.gguf", "--port", port]
+    command += ["-t", CORES, "-np", slots, "-c", 2048 * slots, *settings.split()]
+    if "draft-simple" in settings:
+        command += ["-md", folder / "draft.gguf"]
+
+    def run(prompt, max_tokens, temperature, top_p=1.0, seed=0, ignore_eos=False):
+        body = {"prompt": prompt, "n_predict": max_tokens, "stream": True, "ignore_eos": ignore_eos}
+        body |= {"temperature": temperature, "top_p": top_p, "top_k": 0, "min_p": 0, "seed": seed}
+
+        def counts():
+            seen = 0
+            for event in events(port, "/completion", body):
+                yield event["tokens_predicted"] - seen
+                seen = event["tokens_predicted"]
+
+        return time_stream(counts())
+
+    with process(*command, quiet=True) as child:
+        wait_for_health(port, child)
+        yield run
+
+
+class _TokenCounts:
+    """A streamer for `generate`. It is handed the prompt first."""
+
+    def __init__(self):
+        self.queue = SimpleQueue()
+
+    def put(self, tokens):
+        self.queue.put(tokens.numel())
+
+    def end(self):
+        self.queue.put(None)
+
+
+@contextlib.contextmanager
+def transformers_generate(dtype, assisted):
+    from transformers import AutoModelForCausalLM
+    import torch
+
+    names = [DEFAULT_TARGET, DEFAULT_DRAFT] if assisted else [DEFAULT_TARGET]
+    target, draft, *_ = *(AutoModelForCausalLM.from_pretrained(n, dtype=dtype) for n in names), None
+
+    def run(prompt, max_tokens, temperature):
+        assert temperature == 0
+
+        def counts():
+            streamer, ids = _TokenCounts(), torch.tensor([prompt])
+            options = {"max_new_tokens": max_tokens, "do_sample": False, "assistant_model": draft}
+            options |= {"attention_mask": torch.ones_like(ids), "streamer": streamer}
+            threading.Thread(target=target.generate, args=(ids,), kwargs=options).start()
+            streamer.queue.get()
+            yield from iter(streamer.queue.get, None)
+
+        return time_stream(counts())
+
+    yield run

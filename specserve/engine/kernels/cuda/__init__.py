@@ -1,0 +1,1 @@
+"""Triton kernels, cuBLAS through torch, and CUDA graphs."""

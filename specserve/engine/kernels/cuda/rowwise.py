@@ -1,0 +1,69 @@
+"""The small steps between matrix products, each in one launch."""
+
+import triton
+import triton.language as tl
+
+from specserve.engine import step
+
+_POSITION, _ADDRESS = tl.constexpr(step.POSITION), tl.constexpr(step.ADDRESS)
+
+
+@triton.jit
+def rms_norm(x, weight, out, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    """Grid: rows."""
+    columns = tl.arange(0, PADDED)
+    inside, at = columns < WIDTH, tl.program_id(0) * WIDTH + columns
+    values = tl.load(x + at, inside, other=0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * tl.load(weight + columns, inside)
+    tl.store(out + at, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def swiglu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Grid: rows, blocks of columns."""
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, gates = columns < WIDTH, gate_up + row * 2 * WIDTH + columns
+    gate = tl.load(gates, inside).to(tl.float32)
+    gated = gate * tl.sigmoid(gate) * tl.load(gates + WIDTH, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def rotate_and_store(
+    qkv,
+    rows,
+    rotary,
+    head_norms,
+    keys,
+    values,
+    eps,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+):
+    """Grid: rows, query and key heads. Queries change in place; keys and values go to the cache."""
+    row, head = tl.program_id(0), tl.program_id(1)
+    dims = tl.arange(0, PADDED)
+    inside, partners = dims < DIM, (dims + DIM // 2) % DIM  # a rotation mixes two dimensions
+    start = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    x = tl.load(start + dims, inside, other=0).to(tl.float32)
+    partner = tl.load(start + partners, inside, other=0).to(tl.float32)
+    if head_norms is not None:
+        weights = head_norms + tl.where(head < HEADS, 0, DIM)
+        scale = tl.rsqrt(tl.sum(x * x) / DIM + eps)
+        x *= scale * tl.load(weights + dims, inside)
+        partner *= scale * tl.load(weights + partners, inside)
+    if rotary is not None:
+        cosines = rotary + tl.load(rows + row * 5 + _POSITION) * DIM + dims % (DIM // 2)
+        turned = tl.where(dims < DIM // 2, -partner, partner)
+        x = x * tl.load(cosines, inside) + turned * tl.load(cosines + DIM // 2, inside)
+
+    tl.debug_barrier()  # every thread has read its partner before any writes
+    address = tl.load(rows + row * 5 + _ADDRESS)
+    if head < HEADS:
+        tl.store(start + dims, x.to(qkv.dtype.element_ty), inside)
+    elif address >= 0:
+        at = (address * KV_HEADS + head - HEADS) * DIM + dims
+        tl.store(keys + at, x.to(keys.dtype.element_ty), inside)
+        tl.store(values + at, tl.load(start + KV_HEADS * DIM + dims, inside), inside)

@@ -1,0 +1,42 @@
+"""Decides which device holds each part of a model."""
+
+from typing import Any
+
+import accelerate
+import torch
+from transformers import AutoModelForCausalLM
+
+from specserve.engine.kernels.ops import Ops
+from specserve.errors import SetupError
+
+_WEIGHTS_SHARE = 0.85  # of one GPU, above which a model spreads to leave room for its cache
+
+
+def device_map(name: str, config: Any, dtype: torch.dtype, ops: Ops) -> dict[str, Any]:
+    """For transformers: all on the first device if it fits there, or else layers on each in turn."""
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    needed = skeleton.num_parameters() * dtype.itemsize
+    if needed <= ops.free_memory(ops.device) * (_WEIGHTS_SHARE if len(ops.devices) > 1 else 1):
+        return {"": ops.device}
+
+    free = {device.index or 0: ops.free_memory(device) for device in ops.devices}
+    total, fill = sum(free.values()), needed / sum(free.values())
+    while len(free) > 1 and fill < 1:  # fill all alike, as lightly as whole layers allow
+        limits = {index: int(size * fill) for index, size in free.items()}
+        layout: dict[str, Any] = accelerate.infer_auto_device_map(
+            skeleton, limits, no_split_module_classes=list(skeleton._no_split_modules), dtype=dtype
+        )
+        if set(layout.values()) <= free.keys():
+            return layout
+        fill += 0.02
+    raise SetupError(
+        f"{name} needs {needed / 2**30:.1f} GB of memory; "
+        f"{total / 2**30:.1f} GB are free on {', '.join(map(str, ops.devices))}"
+    )
+
+
+def device_of(module: Any) -> torch.device:
+    """Where a module's weights are. Ask before they are taken."""
+    device: torch.device = next(module.parameters()).device
+    return device
