@@ -17,7 +17,7 @@ class DraftModelService(ModelService):
         self.proposer = Proposer(self.ops.steps_ahead)
 
     async def Propose(self, request: v1.ProposeRequest, caller: bytes) -> v1.ProposeResponse:
-        arrived = time.perf_counter()
+        arrived, prompt_seconds = time.perf_counter(), self.batcher.scheduler.prompt_seconds
         width, tokens = self.loaded.vocab_size, request.context.append
         order = read_order(request, width, self.runner.context_length)
         if max(tokens, default=0) >= width:  # the target drew from padding that this model lacks
@@ -27,4 +27,6 @@ class DraftModelService(ModelService):
             request.context, nodes, lambda sequence: self.proposer.propose(sequence, order)
         )
         response.total_ms = (time.perf_counter() - arrived) * 1000
+        prompt_ms = (self.batcher.scheduler.prompt_seconds - prompt_seconds) * 1000
+        response.catch_up_ms = min(prompt_ms, response.total_ms)
         return response

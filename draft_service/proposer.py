@@ -30,6 +30,7 @@ class Proposer:
         self.calibration = Calibration()
         self.steps_ahead = steps_ahead
         self._step_ms = 0.0
+        self._crowd = 1.0  # the most sessions in a recent step
 
     def propose(self, sequence: CachedSequence, order: Order) -> Program[v1.ProposeResponse]:
         drafting = _Drafting(self, sequence, order)
@@ -48,13 +49,13 @@ class Proposer:
 
     def observe(self, report: v1.Pass) -> None:
         rows = report.rows / report.sequences
-        if rows <= _MAX_WIDTH:  # no prompt was in the pass
-            ms = (
-                (report.model_ms + report.sampling_ms) / report.steps / (1 + _ROW_COST * (rows - 1))
-            )
-            self._step_ms += (
-                0.1 * (min(ms, 2 * self._step_ms) - self._step_ms) if self._step_ms else ms
-            )
+        if rows > _MAX_WIDTH:  # a prompt was in the pass
+            return
+        ms = (report.model_ms + report.sampling_ms) / report.steps / (1 + _ROW_COST * (rows - 1))
+        # Requests are verified together, so those that take a step pay for those that wait for it.
+        self._crowd = max(report.sequences, 0.95 * self._crowd)
+        ms *= self._crowd / report.sequences
+        self._step_ms += 0.1 * (min(ms, 2 * self._step_ms) - self._step_ms) if self._step_ms else ms
 
 
 class _Drafting:
@@ -63,13 +64,10 @@ class _Drafting:
         self._proposer, self._sequence, self._order = proposer, sequence, order
         self._guesses = Guesses(sequence, order, proposer.calibration)
         self._first_choice = proposer.calibration.first_choice
-        self._has_backlog = sequence.pending > limits.MAX_GAMMA + 1
         self._started = time.perf_counter()
 
     def ask(self, query: Query) -> Program[Answer]:
         answer = yield query
-        if self._has_backlog and not self.response.steps:
-            self.response.catch_up_ms = self._elapsed_ms()
         self.response.steps += answer.last_pass.steps
         self._proposer.observe(answer.last_pass)
         return answer

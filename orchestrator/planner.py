@@ -5,7 +5,6 @@ is the tokens per second being achieved. So the planner prices verified rows and
 tokens, and the draft, which knows its own confidence, builds the best proposal at those prices.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,11 +21,11 @@ _MEMORY = 0.98  # of the record, per round
 
 @dataclass
 class _Record:
-    """Recent speculative rounds. Time counts in plain rounds. It starts hopeful."""
+    """Recent speculative rounds. Time counts in plain rounds."""
 
-    tokens: float = 6.0
-    time: float = 4.0
-    rounds: float = 3.0
+    tokens: float
+    time: float
+    rounds: float
 
     @property
     def speedup(self) -> float:
@@ -46,7 +45,7 @@ class Planner:
         self._costs = PassCosts()
         self._trip_ms = 0.0  # of a Verify, outside the target
         self._catch_up_ms_per_token = 0.0
-        self._records: dict[int, _Record] = defaultdict(_Record)  # by the magnitude of the load
+        self._records: dict[int, _Record] = {}  # by the magnitude of the load
         self._credit_ms = 0.0
 
     def plan(self, load: int, unread: int, remaining: int) -> v1.Prices | None:
@@ -56,10 +55,13 @@ class Planner:
         """
         if load == 1 and self._costs.passes_since(1) > _PLAIN_EVERY:
             return None
-        times, speedup = self._round_ms(load, _NODES), self._record(load).speedup
+        times = self._round_ms(load, _NODES)
+        if not times[0]:
+            return None
+        speedup = self._record(load).speedup
         plain_ms, catch_up_ms = times[0], unread * self._catch_up_ms_per_token
         saved_ms = (1 - 1 / speedup) * plain_ms * min(remaining, _EXPECTED_TOKENS)
-        if not plain_ms or max(saved_ms, self._credit_ms) <= catch_up_ms:
+        if max(saved_ms, self._credit_ms) <= catch_up_ms * load:
             return None
         rate = max(1.0, speedup) / plain_ms
         prices = (times[1:] - plain_ms) * rate
@@ -88,13 +90,18 @@ class Planner:
 
     def observe_catch_up(self, load: int, tokens: int, ms: float) -> None:
         self._spend(load, ms)
-        self._catch_up_ms_per_token += 0.3 * (ms / tokens - self._catch_up_ms_per_token)
+        # A wait behind other prompts must not pass for the cost of this one.
+        self._catch_up_ms_per_token = min(ms / tokens, 1.3 * self._catch_up_ms_per_token or np.inf)
 
     def _spend(self, load: int, ms: float) -> None:
         if self._record(load).speedup <= 1:
-            self._credit_ms -= ms
+            self._credit_ms -= ms * load  # the others wait for this request
 
     def _record(self, load: int) -> _Record:
+        if load.bit_length() not in self._records:  # start from what a fair draft would give
+            times = self._round_ms(load, _NODES[:8])
+            hope = np.max((1 + np.cumsum(0.75 ** _NODES[1:8])) / (times[1:] / times[0] + 0.15))
+            self._records[load.bit_length()] = _Record(4 * min(hope, 1.5), 4, rounds=3)
         return self._records[load.bit_length()]
 
     def _round_ms(self, load: int, nodes: np.ndarray) -> np.ndarray:

@@ -121,7 +121,11 @@ def save_model(
     """`noise` makes a draft: a model that resembles the one with the same seed."""
     tokenizer = tokenizer or byte_level_tokenizer()
     model_type, settings = FAMILIES[family]
-    ids = {"bos_token_id": 0, "eos_token_id": eos, "pad_token_id": None}
+    ids = {
+        "bos_token_id": 0,
+        "eos_token_id": list(eos) if isinstance(eos, tuple) else eos,
+        "pad_token_id": None,
+    }
     settings = {"vocab_size": tokenizer.get_vocab_size()} | ids | settings | overrides
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(model_type, **settings)

@@ -129,7 +129,7 @@ async def _complete(
 def _parse_proto_json(data: bytes) -> v1.GenerateRequest:
     try:
         return json_format.Parse(data, v1.GenerateRequest())
-    except (json_format.ParseError, UnicodeDecodeError) as error:
+    except (json_format.ParseError, ValueError) as error:
         raise InvalidRequest(str(error).split("\n")[0][:300]) from None
 
 

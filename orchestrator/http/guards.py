@@ -52,6 +52,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     else:
         matches = (status for kind, status in _STATUSES if isinstance(error, kind))
         status, message = next(matches, HTTPStatus.INTERNAL_SERVER_ERROR), str(error)
+    message = message.encode(errors="backslashreplace").decode()  # it may quote the request
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return status, {
         "error": {"message": message, "type": kind, "param": None, "code": status.name.lower()}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import ssl
 from contextlib import AbstractContextManager
 
@@ -24,6 +25,7 @@ class _Uvicorn(uvicorn.Server):
 class HttpServer:
     def __init__(self, app: FastAPI, host: str, port: int, tls: Tls) -> None:
         self._socket = listen(host, port)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         self.port: int = self._socket.getsockname()[1]
         self.url = f"{'https' if tls.cert else 'http'}://{join_address(host, self.port)}"
         config = uvicorn.Config(

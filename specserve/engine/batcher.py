@@ -30,7 +30,7 @@ class Batcher:
     def __init__(self, runner: Runner, session_ttl: float = SESSION_TTL_SECONDS) -> None:
         self.runner = runner
         self.sessions = Sessions(runner.new_sequence, runner.context_length, session_ttl)
-        self._scheduler = Scheduler(runner.pool, self.sessions, runner.ops)
+        self.scheduler = Scheduler(runner.pool, self.sessions, runner.ops)
         self._jobs: dict[str, tuple[Job, Future[Any]]] = {}  # by session, oldest first
         self._inbox: SimpleQueue[tuple[Callable[[Future[Any]], None], Future[Any]]] = SimpleQueue()
         self.busy_seconds = Counter("specserve_busy_seconds", "Time in passes", registry=None)
@@ -48,7 +48,8 @@ class Batcher:
         self, context: v1.Context, nodes: int, start: Callable[[CachedSequence], Program[T]]
     ) -> T:
         """Update a session, and run a program that adds at most `nodes` guesses to it."""
-        result: T = await self._post(functools.partial(self._start, context, nodes, start))
+        command = functools.partial(self._start, time.monotonic(), context, nodes, start)
+        result: T = await self._post(command)
         return result
 
     async def rollback(self, session_id: str, keep: int) -> None:
@@ -87,7 +88,7 @@ class Batcher:
                 if future.cancelled():  # the caller hung up, and may never send Release
                     self._abandon(session_id, None)
             self.sessions.expire()
-            wait = self._scheduler.patience(job for job, _ in self._jobs.values())
+            wait = self.scheduler.patience(job for job, _ in self._jobs.values())
             if not wait and not self._run_pass():
                 wait = _TICK_SECONDS
 
@@ -103,12 +104,15 @@ class Batcher:
 
     def _start(
         self,
+        arrived: float,
         context: v1.Context,
         nodes: int,
         start: Callable[[CachedSequence], Program[Any]],
         future: Future[Any],
     ) -> None:
         self._interrupt(context.session_id)
+        if known := self.sessions.by_age.get(context.session_id):
+            known.last_gap = max(0.0, arrived - known.last_used)
         sequence = self.sessions.open(context)
         program = start(sequence)
         job = Job(context.session_id, sequence, nodes, program, next(program))
@@ -116,7 +120,7 @@ class Batcher:
         self._jobs[job.session_id] = (job, future)
 
     def _run_pass(self) -> bool:
-        batch = self._scheduler.schedule(job for job, _ in self._jobs.values())
+        batch = self.scheduler.schedule(job for job, _ in self._jobs.values())
         if not batch:
             return False
         answered = [job for job, span in batch if span.outputs]
@@ -125,7 +129,7 @@ class Batcher:
         try:
             answers = self.runner.run([span for _, span in batch], draws)
             seconds = time.perf_counter() - started
-            self._scheduler.record(batch, seconds)
+            self.scheduler.record(batch, seconds)
             self.busy_seconds.inc(seconds)
             self.rows.inc(sum(span.rows for _, span in batch))
         except (MemoryError, torch.OutOfMemoryError):

@@ -39,10 +39,13 @@ class Scheduler:
         )
         self._quickest_pass = math.inf
         self._last_served: list[str] = []
+        self.prompt_seconds = 0.0  # spent in passes that read a prompt
 
     def record(self, batch: list[tuple[Job, Span]], seconds: float) -> None:
         if any(span.outputs for _, span in batch):
             self._quickest_pass = min(self._quickest_pass, seconds)
+        if any(span.rows - span.outputs > _CATCH_UP_ROWS for _, span in batch):
+            self.prompt_seconds += seconds
         self._last_served = [job.session_id for job, _ in batch]
 
     def patience(self, jobs: Iterable[Job]) -> float:
@@ -51,9 +54,9 @@ class Scheduler:
         Without this, the first to return would start a pass alone, the others would form the next,
         and each would be served half as often. Waiting pays if it is shorter than a pass.
         """
-        if sum(job.sequence.pending for job in jobs) >= self._cheap_rows:
-            return 0
         due, limit = 0.0, self._quickest_pass
+        if sum(job.sequence.pending for job in jobs) >= self._cheap_rows:
+            limit /= 4  # the pass in hand is efficient already
         for session_id in self._last_served:
             sequence = self._sessions.by_age.get(session_id)
             if sequence and not sequence.busy and sequence.last_gap < limit:

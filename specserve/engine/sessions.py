@@ -68,7 +68,6 @@ class Sessions(Generic[S]):
         if keep < len(sequence.tokens):
             sequence.truncate(keep)
         sequence.extend(append)
-        sequence.last_gap = time.monotonic() - sequence.last_used if keep else 0.0
         self.touch(session_id)
         return sequence
 

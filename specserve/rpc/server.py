@@ -49,7 +49,7 @@ class Server:
         self._servers: list[grpc.aio.Server] = []
         self.port = self._bind(listening.port, listening.access.tls.server_credentials())
         if listening.probe_port is not None:
-            self._bind(listening.probe_port, None)
+            self.probe_port = self._bind(listening.probe_port, None)
         if listening.metrics_port is not None:
             listen(listening.host, listening.metrics_port).close()
             prometheus_client.ProcessCollector(registry=self.registry)

@@ -60,6 +60,7 @@ class Llama:
         self._ops, self._eps = ops, config.rms_norm_eps
         dtype = ops.activation_dtype(source.dtype)
         self._embeddings = take_table(body.embed_tokens).to(ops.device)
+        self._head = take_matrix(ops, quantise, source.lm_head.to(ops.device))
         self._norm = _vector(body.norm).to(ops.device)
         rotary = _rotary_table(body.rotary_emb, context_length)
         devices = [placement.device_of(layer) for layer in body.layers]
@@ -68,7 +69,6 @@ class Llama:
             _take_layer(layer, config, device, tables[device], ops, quantise)
             for layer, device in zip(progress(body.layers), devices, strict=True)
         ]
-        self._head = take_matrix(ops, quantise, source.lm_head.to(ops.device))
         self.attention = [layer.attention for layer in self._layers]
 
         spec, hidden, inner = self.attention[0], config.hidden_size, config.intermediate_size

@@ -37,6 +37,7 @@ def _drop_pages(weight: Tensor) -> None:
     start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
     length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if weight.is_cpu and length > 0:
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
-        )
+        libc = ctypes.CDLL(None)
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+        if hasattr(libc, "malloc_trim"):  # glibc would also keep the copies made while packing
+            libc.malloc_trim(0)

@@ -1,0 +1,91 @@
+"""Many requests on tiny models, 256 at a time, a third of them cancelled: python -m tests.soak"""
+
+import argparse
+import asyncio
+import json
+import random
+import tempfile
+from collections import Counter
+
+import psutil
+
+from specserve.client import AsyncClient
+from specserve.errors import DeadlineExceeded, Overloaded
+from tests import tiny
+from tests.processes import Processes, wait_for_replicas
+
+STREAMS = 256
+
+
+async def load(address, seeds, cancel):
+    outcomes, seeds = Counter(), iter(seeds)
+
+    async def read(client):
+        for seed in seeds:
+            rng, count = random.Random(seed), 0
+            request = {"token_ids": rng.choices(range(320), k=rng.randint(1, 60)), "seed": seed}
+            request |= {"max_tokens": 12 if cancel else 100, "ignore_eos": True, "gamma": 3}
+            way = seed % 6 if cancel else None  # 0: hang up after a message; 3: let a deadline pass
+            stream = client.stream(**request, timeout=rng.uniform(0.001, 0.2) if way == 3 else 120)
+            try:
+                async for part in stream:
+                    count += len(part.token_ids)
+                    outcomes["rounds"] += 1
+                    if way == 0:
+                        break
+                assert way == 0 or count == request["max_tokens"]
+                outcomes["cancelled" if way == 0 else "finished"] += 1
+            except DeadlineExceeded:
+                assert way == 3
+                outcomes["cancelled"] += 1
+            except Overloaded:
+                outcomes["refused"] += 1
+            await stream.aclose()
+
+    async with AsyncClient(address) as client:
+        await asyncio.gather(*(read(client) for _ in range(STREAMS)))
+    return outcomes
+
+
+def soak(requests):
+    with tempfile.TemporaryDirectory() as folder, Processes() as processes:
+        sockets = {
+            name: f"unix:{folder}/{name}.socket" for name in ("target", "draft", "orchestrator")
+        }
+        engine = ["--threads", 1, "--cache-gb", 0.02, "--device", "cpu"]
+        flags = {
+            "target": ["--model", tiny.save_model(f"{folder}/t"), *engine],
+            "draft": ["--model", tiny.save_model(f"{folder}/d", noise=0.1), *engine],
+            "orchestrator": ["--targets", sockets["target"], "--drafts", sockets["draft"]],
+        }
+        running = {
+            name: psutil.Process(
+                processes.start(name, *flags[name], "--host", socket, "--log-level", "warning").pid
+            )
+            for name, socket in sockets.items()
+        }
+        address, outcomes, megabytes = (
+            sockets["orchestrator"],
+            Counter(),
+            {name: [] for name in running},
+        )
+        wait_for_replicas(address, targets=1, drafts=1)
+        for part in range(5):
+            outcomes += asyncio.run(load(address, range(part, requests, 5), cancel=True))
+            for name, process in running.items():
+                megabytes[name].append(process.memory_info().rss // 2**20)
+
+        before = sum(running["orchestrator"].cpu_times()[:2])
+        rounds = asyncio.run(load(address, range(STREAMS), cancel=False))["rounds"]
+        seconds = sum(running["orchestrator"].cpu_times()[:2]) - before
+    return {
+        "outcomes": outcomes,
+        "megabytes": megabytes,
+        "rounds per orchestrator core-second": rounds / seconds,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=10_000)
+    print(json.dumps(soak(parser.parse_args().requests)))
