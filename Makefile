@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTO_OUT ?= .
 
-.PHONY: setup demo test lint protos
+.PHONY: setup demo test lint protos examples
 
 setup: .venv/installed
 
@@ -27,3 +27,6 @@ lint: setup
 protos: setup
 	$(BIN)/python -m grpc_tools.protoc --proto_path=protos --python_out=$(PROTO_OUT) \
 		--pyi_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT) protos/specserve/v1/*.proto
+
+examples: setup
+	PATH="$(CURDIR)/$(BIN):$$PATH" examples/with_server.sh $(MAKE) -C examples

@@ -1,4 +1,4 @@
-"""A proxy on loopback that delays both directions: python -m benchmarks.delay FROM TO MILLISECONDS"""
+"""A loopback proxy that adds a round trip: python -m benchmarks.delay FROM TO MILLISECONDS"""
 
 import asyncio
 import sys

@@ -49,7 +49,7 @@ class Comparison:
         self._prompts = workload.reporting(per_category)
 
     def sweep(self):
-        """llama.cpp's draft settings, each as a multiple of its plain decoding at the same moment."""
+        """llama.cpp's draft settings, each as a multiple of its plain decoding just after."""
         prompts = [entry for entry in self._workload.tuning() if len(entry[1]) < 200][::2]
         grid = [(2, 0), (3, 0), (5, 0), (3, 0.5), (5, 0.5), (8, 0.5), (8, 0.75)]
         candidates = [drafting(*entry) for entry in grid]

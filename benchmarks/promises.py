@@ -1,4 +1,4 @@
-"""specserve against itself: where speculation cannot help, over a slow network, and by interface."""
+"""specserve against itself: in hard cases, over a slow network, and by interface."""
 
 import argparse
 import contextlib
@@ -127,7 +127,7 @@ def start_and_memory(workload):
 
 
 def two_targets(workload):
-    """Total tokens per second of plain decoding for 48 clients, with a target on each of two cores."""
+    """Total tokens per second for 48 clients, with one or two targets on a core each."""
     ports, totals = [systems.free_port(), systems.free_port()], {}
     with contextlib.ExitStack() as stack:
         for core, port in enumerate(ports):

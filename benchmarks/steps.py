@@ -6,9 +6,8 @@ import time
 
 import torch
 
-from specserve.engine.kernels.cpu.ops import CpuOps
+from specserve.engine.devices import open_device
 from specserve.engine.loading import load
-from specserve.engine.resources import available_cores
 from specserve.engine.runner import Runner
 from specserve.engine.step import Span
 
@@ -44,7 +43,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
 
-    ops = CpuOps(available_cores())
+    ops = open_device()
     runner = Runner(load(arguments.model, ops, as_draft=arguments.draft), ops)
     for context in arguments.contexts:
         times = time_passes(runner, context, arguments.rows, arguments.repeats)

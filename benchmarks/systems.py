@@ -1,9 +1,8 @@
-"""The systems under test. Each is a context manager that gives `run(prompt, **options) -> Timed`."""
+"""The systems under test. Each is a context that gives `run(prompt, **options) -> Timed`."""
 
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -15,13 +14,9 @@ from queue import SimpleQueue
 from specserve.client import Client
 from specserve_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
 from specserve_cli.measure import time_request, time_stream
+from tests.processes import free_port
 
 CORES = len(os.sched_getaffinity(0))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager
@@ -131,8 +126,8 @@ class _TokenCounts:
 
 @contextlib.contextmanager
 def transformers_generate(dtype, assisted):
-    from transformers import AutoModelForCausalLM
     import torch
+    from transformers import AutoModelForCausalLM
 
     names = [DEFAULT_TARGET, DEFAULT_DRAFT] if assisted else [DEFAULT_TARGET]
     target, draft, *_ = *(AutoModelForCausalLM.from_pretrained(n, dtype=dtype) for n in names), None

@@ -13,7 +13,7 @@ _FORGET_AFTER = 600  # passes; a size that was unlucky then gets another try
 
 
 class PassCosts:
-    """A curve times a level. The level follows what slows all sizes alike, such as context length."""
+    """A curve times a level. The level follows what slows all sizes, such as context length."""
 
     def __init__(self) -> None:
         self._samples: dict[int, deque[float]] = {}

@@ -50,7 +50,7 @@ class ServedModel:
         if differing := self._ids.items() ^ theirs.items():
             token, _ = min(differing, key=lambda entry: entry[::-1])
             raise SetupError(
-                f"draft {info.model} and target {self.name} have different tokenizers: {token!r} is "
-                f"{theirs.get(token, 'missing')} in the draft and "
+                f"draft {info.model} and target {self.name} have different tokenizers: "
+                f"{token!r} is {theirs.get(token, 'missing')} in the draft and "
                 f"{self._ids.get(token, 'missing')} in the target"
             )

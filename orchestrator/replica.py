@@ -46,7 +46,7 @@ class Replica:
         self._metadata = bearer(credentials.token)
         authority = (("grpc.default_authority", name),) if name != address else ()
         self._channel = connect(grpc.aio, address, credentials.tls, REPLICA_OPTIONS + authority)
-        self._stub = {"Draft": v1.DraftStub, "Target": v1.TargetStub}[service](self._channel)
+        self._stub: Any = {"Draft": v1.DraftStub, "Target": v1.TargetStub}[service](self._channel)
 
     @property
     def is_ready(self) -> bool:
@@ -71,7 +71,7 @@ class Replica:
             raise from_status(error.code(), error.details()) from None
 
     async def watch(self, admit: Admit) -> None:
-        """Follow the replica's health. Each time it comes up, it may be another model: shake hands."""
+        """Follow the replica's health. It may come back as another model, so greet it each time."""
         health = health_pb2_grpc.HealthStub(self._channel)
         question = health_pb2.HealthCheckRequest(service=f"specserve.v1.{self.service}")
         while True:

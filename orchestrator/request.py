@@ -3,7 +3,7 @@
 import asyncio
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -95,7 +95,7 @@ def _prompt(message: v1.GenerateRequest, model: ServedModel) -> list[int]:
     too_long = f"the limit is {limit} tokens, in a context of {model.context_length}"
 
     if field == "token_ids":
-        tokens = message.token_ids
+        tokens: Sequence[int] = message.token_ids
     else:
         check_count("messages", message.messages, limits.MAX_MESSAGES)
         text = message.prompt or model.chat.render(message.messages)

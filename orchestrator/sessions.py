@@ -1,4 +1,4 @@
-"""One request's sessions on a target and a draft. Either may move to another replica at any call."""
+"""One request's sessions on a target and a draft. Either may change replica at any call."""
 
 import contextlib
 import logging

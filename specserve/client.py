@@ -31,7 +31,7 @@ class _Connection:
         tls: Tls | None = None,
         timeout: float | None = 3600,
     ) -> None:
-        """`timeout` is the default deadline of a whole call, in seconds. `Tls()` trusts public CAs."""
+        """`timeout` is the deadline of a whole call, in seconds. `Tls()` trusts public CAs."""
         self._address, self._metadata, self._timeout = address, bearer(api_key), timeout
         self._channel = connect(self._api, address, tls, CLIENT_OPTIONS)
         self._stub = v1.OrchestratorStub(self._channel)

@@ -1,4 +1,4 @@
-"""A request's sampling settings, checked, with their defaults. All three services read them here."""
+"""A request's sampling settings, checked, with their defaults. Every service reads them here."""
 
 import math
 from collections.abc import Collection

@@ -38,7 +38,7 @@ def compile_constraint(constraint: v1.Constraint) -> str:
 
 
 class Vocabulary:
-    """A tokenizer's tokens as bytes. Indexing them takes a moment, so it waits for the first use."""
+    """A tokenizer's tokens as bytes. Indexing them takes a moment, so it waits for first use."""
 
     def __init__(self, tokenizer_json: str, width: int, eos_tokens: Sequence[int]) -> None:
         self._json, self._width, self._eos_tokens = tokenizer_json, width, list(eos_tokens)

@@ -37,7 +37,8 @@ class Tree:
 
     def follow(self, tokens: Sequence[int]) -> list[int]:
         """The nodes that spell the longest possible start of `tokens`."""
-        nodes, current = [], ROOT
+        nodes: list[int] = []
+        current = ROOT
         for node, (token, parent) in enumerate(zip(self.tokens, self.parents, strict=True)):
             if len(nodes) < len(tokens) and parent == current and token == tokens[len(nodes)]:
                 nodes.append(current := node)

@@ -1,5 +1,6 @@
 """`specserve generate`."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -61,7 +62,9 @@ def generate(prompt: str | None, input_text: str | None, file: Path | None, **gi
 def _text(prompt: str | None, input_text: str | None) -> str:
     text = input_text if prompt is None else prompt
     if text is None and not sys.stdin.isatty():
-        text = click.get_text_stream("stdin", "utf-8-sig", "surrogateescape").read().rstrip("\n")
+        text = (
+            io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape").read().rstrip("\n")
+        )
     if not text:
         raise click.UsageError("the prompt is empty: give PROMPT, --prompts, or standard input")
     return text

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -19,6 +20,11 @@ def can_make_hosts():
         probe = [*PYTHON_IN_OWN_NETWORK[:-1], "ip", "link", "add", "hub", "type", "bridge"]
         return subprocess.run(probe, capture_output=True).returncode == 0
     return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def wait_for(condition, seconds=120):

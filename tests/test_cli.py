@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -16,7 +15,8 @@ from specserve.errors import InvalidRequest, Unavailable
 from specserve_cli import display, main
 from specserve_cli.prompts import read_prompts
 from tests import tiny
-from tests.processes import COMMAND, Processes, wait_for, wait_for_replicas
+from tests.browser import open_page
+from tests.processes import COMMAND, Processes, free_port, wait_for, wait_for_replicas
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
@@ -24,11 +24,6 @@ PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 def run(*arguments, environment=None, input=""):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, env=os.environ | (environment or {}), input=input, **PIPES)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def start_up(processes, *flags, drafts=1):
@@ -201,8 +196,6 @@ def test_the_sync_client(up):
 
 
 def test_the_playground_in_a_browser(up):
-    from tests.browser import open_page
-
     with open_page(up.url) as (page, complaints):
         page.fill("#seed", "5")
         page.fill("#max-tokens", "60")

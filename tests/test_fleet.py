@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 
+import grpc
 import pytest
 
 import draft_service.main
@@ -73,8 +74,7 @@ async def test_a_name_stands_for_replicas_that_come_and_go(cluster, model, monke
 
 
 async def test_a_target_with_other_weights_is_kept_out(cluster, model, caplog):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port = processes.free_port()
     await cluster.orchestrator([await cluster.target(model()), f"127.0.0.1:{port}"], wait=False)
     await until(lambda: cluster.front.is_ready)
     await cluster.target(model(noise=1e-3), Listening(port=port))
@@ -161,8 +161,6 @@ async def test_a_full_cache_evicts_and_recomputes(cluster, model):
 
 
 async def test_a_client_that_stops_reading_blocks_nobody(cluster, model):
-    import grpc
-
     client = await cluster.serve(model(max_position_embeddings=100_000))
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     async with grpc.aio.insecure_channel(cluster.front.server.address, small_window) as channel:

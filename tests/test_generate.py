@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 
 from specserve import v1
 from specserve.decoding import RULES
@@ -112,8 +113,6 @@ async def test_random_tokens_decode_as_the_tokenizer_does(client):
 
 
 async def test_prompts_and_messages_are_tokenised_as_transformers_does(client, model):
-    import transformers
-
     tokenizer = transformers.AutoTokenizer.from_pretrained(model())
     messages = [
         {"role": "system", "content": "{{ 1 + 1 }}"},

@@ -6,6 +6,7 @@ import random
 
 import httpx
 import openai
+import pydantic
 import pytest
 
 from specserve.rpc.security import Access
@@ -118,8 +119,6 @@ async def test_logprobs(api, client):
 
 
 async def test_structured_output(api):
-    import pydantic
-
     class Verdict(pydantic.BaseModel):
         is_good: bool
 
@@ -260,8 +259,9 @@ async def test_generated_bad_bodies_never_give_500(http):
         [{"role": 1, "content": []}],
         float("nan"),
     ]
-    names = "prompt messages n stream stream_options max_tokens stop seed logit_bias logprobs top_logprobs top_k"
-    names += " temperature response_format structured_outputs rule gamma stop_token_ids min_tokens sampling echo"
+    names = "prompt messages n stream stream_options max_tokens stop seed logit_bias logprobs"
+    names += " top_logprobs top_k temperature response_format structured_outputs rule gamma"
+    names += " stop_token_ids min_tokens sampling echo"
     routes = dict.fromkeys(["/v1/completions", "/predict", "/generate"], ("prompt", "the"))
     routes["/v1/chat/completions"] = ("messages", MESSAGES)
     statuses = set()

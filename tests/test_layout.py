@@ -31,5 +31,6 @@ def test_imports_run_one_way(package):
     "module", ["specserve.client", "orchestrator.main", "specserve_cli.main", "draft_service.main"]
 )
 def test_what_runs_no_model_loads_no_model_library(module):
-    code = f"import sys, {module}; print({{'torch', 'transformers', 'numba', 'psutil'}} & sys.modules.keys())"
+    heavy = {"torch", "transformers", "numba", "psutil"}
+    code = f"import sys, {module}; print({heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -9,6 +9,7 @@ import pytest
 
 from specserve.decoding import RULES
 from specserve.errors import InvalidRequest
+from tests import tiny
 
 SCHEMA = {
     "type": "object",
@@ -76,8 +77,6 @@ async def test_choices_are_taken_literally(client):
 
 
 async def test_white_space_cannot_go_on_for_ever(client):
-    from tests import tiny
-
     blanks = {
         token: 50 for text in " \n\t" for token in tiny.byte_level_tokenizer().encode(text).ids
     }

@@ -86,7 +86,7 @@ def byte_level_tokenizer():
 
 
 def sentencepiece_tokenizer():
-    """As Llama 2 has: words carry their leading space, and unknown characters fall back to bytes."""
+    """As in Llama 2: words carry their leading space, and unknown characters fall back to bytes."""
     words = sorted({f"▁{word}" for word in CORPUS[0].split()} | {"▁", "ing", "s"})
     pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     tokenizer = Tokenizer(models.Unigram([(p, -1.0) for p in pieces], 0, byte_fallback=True))

@@ -1,4 +1,4 @@
-"""OpenAI's request bodies, as GenerateRequests. A field that is not supported is refused by name."""
+"""OpenAI's request bodies, as GenerateRequests. An unsupported field is refused by name."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -57,7 +57,7 @@ class NamedSchema(Body):
     name: str = ""
     description: str = ""
     strict: bool = True  # a schema is always enforced
-    content: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    content: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
 class ResponseFormat(Body):
@@ -66,9 +66,9 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     regex: str | None = None
-    choices: list[str] | None = Field(None, alias="choice")
+    choices: list[str] | None = Field(default=None, alias="choice")
 
 
 class Generation(Body):

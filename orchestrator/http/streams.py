@@ -48,7 +48,7 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
 
 
 class EventStream(Response):
-    """Server-sent events. Nothing is sent before the first, so an early error has its own status."""
+    """Server-sent events. Nothing is sent before the first, so an early error has a status."""
 
     def __init__(self, events: AsyncGenerator[Any, None]) -> None:
         super().__init__()

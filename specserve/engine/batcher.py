@@ -1,4 +1,4 @@
-"""Continuous batching. One thread owns the model and the sessions; the event loop never waits on it."""
+"""Continuous batching. One thread owns model and sessions; the event loop never waits on it."""
 
 import asyncio
 import contextlib

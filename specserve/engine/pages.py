@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 
 class PagePool:
-    """A full page is published under a digest of every token up to its end, so others can share it."""
+    """A full page is published under a digest of all tokens up to its end, for others to share."""
 
     def __init__(self, count: int, page_size: int) -> None:
         self.count, self.page_size = count, page_size

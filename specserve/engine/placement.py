@@ -13,7 +13,7 @@ _WEIGHTS_SHARE = 0.85  # of one GPU, above which a model spreads to leave room f
 
 
 def device_map(name: str, config: Any, dtype: torch.dtype, ops: Ops) -> dict[str, Any]:
-    """For transformers: all on the first device if it fits there, or else layers on each in turn."""
+    """For transformers: all on the first device if it fits, or else layers on each in turn."""
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     needed = skeleton.num_parameters() * dtype.itemsize

@@ -65,7 +65,8 @@ class Scheduler:
 
     def schedule(self, jobs: Iterable[Job]) -> list[tuple[Job, Span]]:
         """`jobs` come oldest first. Decoding goes first, and prompts share what is left."""
-        decoding, prompts = [], []
+        decoding: list[Job] = []
+        prompts: list[Job] = []
         for job in self._admit(list(jobs)):
             if job.sequence.pending > job.query.rows + _CATCH_UP_ROWS:
                 job.sequence.reuse_prefix()
@@ -99,7 +100,7 @@ class Scheduler:
         return [job for job in jobs if job.admitted]
 
     def _make_room(self, job: Job, jobs: list[Job], is_new: bool) -> bool:
-        """Reserve the job's pages. A session that loses its own keeps its tokens, and recomputes."""
+        """Reserve the job's pages. A session that loses its own keeps its tokens, to recompute."""
         sequence = job.sequence
         if is_new:
             sequence.reuse_prefix()

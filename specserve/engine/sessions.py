@@ -93,7 +93,7 @@ class Sessions(Generic[S]):
     def expire(self) -> None:
         """Free the sessions whose caller seems gone, and the oldest of too many."""
         deadline, surplus = time.monotonic() - self._ttl, len(self.by_age) - limits.MAX_SESSIONS
-        expired = []
+        expired: list[str] = []
         for session_id, sequence in self.by_age.items():
             if sequence.last_used > deadline and len(expired) >= surplus:
                 break

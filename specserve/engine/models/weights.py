@@ -14,7 +14,7 @@ PROJECTIONS = (nn.Linear, Conv1D)
 
 
 def take_matrix(ops: Ops, quantise: bool, *modules: Any) -> Any:
-    """One matrix that computes the outputs of all `modules` side by side. They lose their weights."""
+    """One matrix for the outputs of all `modules` side by side. They lose their weights."""
     weights = [m.weight.data.T if isinstance(m, Conv1D) else m.weight.data for m in modules]
     bias = None if modules[0].bias is None else torch.cat([m.bias.data for m in modules])
     matrix = ops.matrix(torch.cat(weights) if len(weights) > 1 else weights[0], bias, quantise)

@@ -48,7 +48,7 @@ def _flip(bits: int) -> int:
 
 @reduction
 def _mass(logits: Any, weights: Any, floor: Any) -> float:
-    total = 0.0
+    total: Any = 0.0
     for i in range(len(logits)):
         weight = weights[i]
         total += weight if logits[i] >= floor else np.float32(0)

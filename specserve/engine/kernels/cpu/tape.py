@@ -39,7 +39,7 @@ _RECORDS = (
 _KERNEL, _TASKS, _FIRST, _END, _RECORD = range(5)
 # These have tasks so short and so alike that each thread should take its share in one ticket.
 _SHORT = frozenset({Kernel.GATHER, Kernel.RMS_NORM, Kernel.SWIGLU, Kernel.STAGE, Kernel.STORE})
-_LINE_WORDS = _RECORD + max(len(record) for record in _RECORDS)
+_LINE_WORDS = _RECORD + max(record.itemsize // 8 for record in _RECORDS)
 _SPINS_BEFORE_YIELDING = 4000
 
 
@@ -60,7 +60,7 @@ class Tape:
             fields = tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values)
             count = min(tasks, threads) if which in _SHORT else tasks
             line[:_RECORD] = which, tasks, tickets, tickets + count
-            line[_RECORD : _RECORD + len(record)].view(record)[0] = fields
+            line[_RECORD : _RECORD + len(fields)].view(record)[0] = fields
             tickets += count
 
 

@@ -76,7 +76,7 @@ class BFloat16(Float32):
         return [builder.bitcast(half, FLOATS) for half in (left, right)]
 
 
-class _BrainFloat(ir.Type):  # type: ignore[misc]
+class _BrainFloat(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
 

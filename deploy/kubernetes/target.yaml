@@ -1,0 +1,60 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: target
+spec:
+  selector:
+    matchLabels: { app: target }
+  template:
+    metadata:
+      labels: { app: target }
+    spec:
+      containers:
+        - name: specserve
+          args: [target]
+          env:
+            - name: SPECSERVE_MODEL
+              valueFrom: { configMapKeyRef: { name: models, key: target } }
+          resources:
+            requests: { cpu: "2", memory: 16Gi }
+            limits: { nvidia.com/gpu: 1 }
+          readinessProbe: { grpc: { service: specserve.v1.Target } }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: target
+spec:
+  selector: { app: target }
+  clusterIP: None # the orchestrator chooses among the pods itself
+  ports:
+    - { name: grpc, port: 50052 }
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: target
+spec:
+  scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: target }
+  minReplicas: 1
+  maxReplicas: 8
+  metrics:
+    # Beyond a few dozen sessions, a pass has no cheap rows left for guesses.
+    - type: Pods
+      pods:
+        metric: { name: specserve_sessions }
+        target: { type: AverageValue, averageValue: "24" }
+    # Long contexts fill the cache first.
+    - type: Pods
+      pods:
+        metric: { name: specserve_cache_use }
+        target: { type: AverageValue, averageValue: "700m" }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: target
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: { app: target }
