@@ -51,15 +51,15 @@ class Comparison:
     def sweep(self):
         """llama.cpp's draft settings, each as a multiple of its plain decoding just after."""
         prompts = [entry for entry in self._workload.tuning() if len(entry[1]) < 200][::2]
-        grid = [(2, 0), (3, 0), (5, 0), (3, 0.5), (5, 0.5), (8, 0.5), (8, 0.75)]
+        grid = [(3, 0), (5, 0.5), (7, 0.4), (7, 0.6), (12, 0.5), (12, 0.7)]
+        lookup = " --spec-ngram-simple-size-n 5 --spec-ngram-simple-size-m 7"
         candidates = [drafting(*entry) for entry in grid]
-        lookup = " --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7"
-        candidates += [
-            drafting(3, 0, "ngram-simple,draft-simple") + lookup,
-            drafting(3, 0) + " -fa off",
+        candidates.append(drafting(7, 0.5, "ngram-simple,draft-simple") + lookup)
+        sampled = [
+            drafting(*entry) + " --spec-draft-sampling probabilistic"
+            for entry in (grid[0], grid[2])
         ]
-        sampled = [drafting(n, 0) + " --spec-draft-sampling probabilistic" for n in (2, 3, 5)]
-        sampled += [drafting(3, 0), drafting(5, 0.5)]
+        sampled += [drafting(3, 0), drafting(7, 0.6)]
         speedups = {"greedy": {}, "sampled": {}}
         with self._llama_cpp(PLAIN) as plain:
             for kind, options, grid in (

@@ -1,6 +1,7 @@
 """Runs an orchestrator."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from specserve.rpc.security import is_loopback
 from specserve.rpc.server import Listening, Server, termination
 from specserve.v1 import orchestrator_pb2
 
+log = logging.getLogger(__name__)
 DESCRIPTOR = orchestrator_pb2.DESCRIPTOR.services_by_name["Orchestrator"]
 
 
@@ -33,13 +35,16 @@ class Orchestrator:
         self.fleet = Fleet(
             settings.targets, settings.drafts, settings.credentials, settings.target_wait
         )
-        self.service = OrchestratorService(self.fleet, settings.max_requests, self.server.registry)
+        is_local = is_loopback(listening.host)
+        self.service = OrchestratorService(
+            self.fleet, settings.max_requests, is_local, self.server.registry
+        )
         self.is_ready = False
         self._awaits_draft = settings.wait_for_draft and bool(settings.drafts)
         self.http: HttpServer | None = None
         if settings.http_port is not None:
             host, access = listening.host, listening.access
-            app = build_app(self.service, lambda: self.is_ready, access, is_loopback(host))
+            app = build_app(self.service, lambda: self.is_ready, access, is_local)
             self.http = HttpServer(app, host, settings.http_port, access.tls)
 
     async def start(self) -> None:
@@ -56,6 +61,7 @@ class Orchestrator:
             if is_ready != self.is_ready:
                 self.is_ready = is_ready
                 await self.server.set_ready(is_ready)
+                log.info("ready to serve" if is_ready else "no target is in service")
             await asyncio.sleep(0.25 if self.is_ready else POLL_SECONDS)
 
     async def stop(self) -> None:

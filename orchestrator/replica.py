@@ -19,7 +19,7 @@ from specserve.rpc.security import Tls, bearer
 
 log = logging.getLogger(__name__)
 _PREFIXES_REMEMBERED = 8192
-_RETRY_SECONDS = 0.2
+_RETRY_SECONDS = 0.1
 
 Admit = Callable[[v1.ModelInfoResponse], Awaitable[None]]  # raises SetupError to keep a replica out
 
@@ -38,6 +38,7 @@ class Replica:
         self.refusal: SetupError | None = None
         self.load = 0  # requests of this orchestrator
         self.others = 0  # requests of other orchestrators, as last seen
+        self.failures = 0  # in a row
         self.planner = Planner()
         self._is_serving = False
         self._rests_until = 0.0
@@ -74,14 +75,18 @@ class Replica:
         """Follow the replica's health. It may come back as another model, so greet it each time."""
         health = health_pb2_grpc.HealthStub(self._channel)
         question = health_pb2.HealthCheckRequest(service=f"specserve.v1.{self.service}")
+        reason = None
         while True:
             try:
-                async for answer in health.Watch(question, wait_for_ready=True):
+                async for answer in health.Watch(question):
                     if answer.status == answer.SERVICE_UNKNOWN:
                         self._refuse(SetupError(f"it is not a {self.service} service"))
                     self._set_serving(answer.status == answer.SERVING and await self._greet(admit))
-            except grpc.aio.AioRpcError:
-                pass
+            except grpc.aio.AioRpcError as error:
+                if reason != (reason := error.details()):
+                    log.info(
+                        "waiting for the %s at %s: %s", self.service.lower(), self.address, reason
+                    )
             self._set_serving(False)
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -93,7 +98,10 @@ class Replica:
 
     async def close(self) -> None:
         self._set_serving(False)
-        await asyncio.gather(*self._background)
+        if self._background:  # a moment for the last Releases
+            await asyncio.wait(self._background, timeout=0.5)
+        for task in self._background:
+            task.cancel()
         await self._channel.close()
 
     def remember(self, prefixes: Sequence[int]) -> None:
@@ -117,14 +125,14 @@ class Replica:
                 raise
             self._refuse(SetupError("it does not accept this orchestrator's --service-token"))
             return False
-        except SetupError as error:
+        except Exception as error:  # a SetupError, or a tokenizer that cannot be read
             self._refuse(error)
             return False
         info.ClearField("tokenizer")
         self.info, self.refusal = v1.ModelInfoResponse.FromString(info.SerializeToString()), None
         return True
 
-    def _refuse(self, error: SetupError) -> None:
+    def _refuse(self, error: Exception) -> None:
         self.refusal = SetupError(f"{self.service.lower()} at {self.address} is kept out: {error}")
 
     def _set_serving(self, is_serving: bool) -> None:

@@ -56,13 +56,19 @@ def _read(message: v1.GenerateRequest, model: ServedModel) -> Request:
         require(message.max_tokens >= 1, "max_tokens must be at least 1")
         require(message.min_tokens <= message.max_tokens, "min_tokens must be at most max_tokens")
 
+    # Special tokens are not part of the text, so a stop string that names one stands for its id.
+    named = {*map(model.tokenizer.token_to_id, message.stop)} & model.special_tokens
+    stop_tokens = [
+        *message.stop_token_ids,
+        *(t for t in named if t is not None and t < model.vocab_size),
+    ]
     prompt = _prompt(message, model)
     settings = v1.Decoding(
         sampling=message.sampling,
         rule=message.rule,
         prompt_length=len(prompt),
         min_tokens=message.min_tokens,
-        end_token_ids=[*message.stop_token_ids, *([] if message.ignore_eos else model.eos_tokens)],
+        end_token_ids=stop_tokens if message.ignore_eos else stop_tokens + model.eos_tokens,
         constraint=message.constraint,
     )
     if not message.sampling.HasField("seed"):

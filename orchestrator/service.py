@@ -25,10 +25,12 @@ log = logging.getLogger(__name__)
 
 
 class OrchestratorService:
-    def __init__(self, fleet: Fleet, max_requests: int, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, fleet: Fleet, max_requests: int, is_local: bool, registry: CollectorRegistry
+    ) -> None:
         self.fleet = fleet
         self.open_requests = 0
-        self._max_requests = max_requests
+        self._max_requests, self._is_local = max_requests, is_local
         self._metrics = Metrics(registry)
         watch(registry, "open_requests", "Requests admitted, not ended", lambda: self.open_requests)
         watch(registry, "targets", "Target replicas in service", lambda: len(fleet.targets.ready))
@@ -86,7 +88,9 @@ class OrchestratorService:
         request = await read_request(message, model)
         output = Output(request, model, arrived)
         # The caller's identity scopes the prefix cache, so its timing tells nothing about others.
-        session = (self.fleet, f"{request_id}.{secrets.token_hex(16)}", caller, self._metrics)
+        # Strangers on a network cannot be told apart, and so share nothing.
+        scope = caller if caller or self._is_local else secrets.token_bytes(16)
+        session = (self.fleet, f"{request_id}.{secrets.token_hex(16)}", scope, self._metrics)
         drafter = Drafter(request, model.vocab_size, DraftSession(*session))
         async with aclosing(speculate(request, drafter, TargetSession(*session))) as rounds:
             async for done in rounds:

@@ -1,7 +1,10 @@
 """One request's sessions on a target and a draft. Either may change replica at any call."""
 
+import asyncio
 import contextlib
 import logging
+import math
+import secrets
 import time
 from typing import Any
 
@@ -18,6 +21,7 @@ log = logging.getLogger(__name__)
 _VERIFY_SECONDS = 900.0
 _PROPOSE_SECONDS, _PROPOSE_SECONDS_PER_TOKEN = 3.0, 0.01
 _RELEASE_SECONDS = 5.0
+_MOST_RESENDS = 3
 _MOST_INTERNAL_ERRORS = 2  # a request that breaks every replica must not tour them forever
 
 
@@ -39,11 +43,12 @@ class _Session:
         if replica := self.replica:
             self.replica = None
             replica.load -= 1
-            replica.spawn(self._release(replica, self._id))
+            replica.spawn(_release(replica, self._id))
 
     async def _call(
         self, replica: Replica, method: str, request: Any, tokens: list[int], timeout: float
     ) -> Any:
+        attempts = 0
         while True:
             context = v1.Context(session_id=self._id, keep=self.sent, append=tokens[self.sent :])
             context.cache_scope = b"" if self.sent else self._scope
@@ -51,7 +56,9 @@ class _Session:
             try:
                 response = await replica.call(method, request, timeout)
             except UnknownSession:
-                self.sent = 0
+                self.sent, attempts = 0, attempts + 1
+                if attempts > _MOST_RESENDS:
+                    raise
                 self._metrics.resends.inc()
             else:
                 self.sent = len(tokens)
@@ -64,12 +71,6 @@ class _Session:
         replica.rest(rest_seconds)
         self.detach()
         self._id += "+"  # a late Release must not free the session that takes its place
-
-    async def _release(self, replica: Replica, session_id: str) -> None:
-        with contextlib.suppress(SpecserveError):
-            await replica.call(
-                "Release", v1.ReleaseRequest(session_id=session_id), _RELEASE_SECONDS
-            )
 
 
 class TargetSession(_Session):
@@ -130,11 +131,33 @@ class DraftSession(_Session):
             )
         except InvalidRequest:
             self._is_refused = True
-        except SpecserveError as error:  # resting 30 times as long keeps the loss near 3%
-            self._fail_over(replica, error, rest_seconds=0.5 + 30 * (time.perf_counter() - started))
+        except SpecserveError as error:
+            if replica.is_ready:
+                replica.spawn(_take_back_when_well(replica))
+            self._fail_over(replica, error, rest_seconds=math.inf)
         else:
+            replica.failures = 0
             waited_ms = (time.perf_counter() - started) * 1000  # which its own times cannot exceed
             response.total_ms = min(waited_ms, max(0, response.total_ms))
             response.catch_up_ms = min(response.total_ms, max(0, response.catch_up_ms))
             return response
         return v1.ProposeResponse()
+
+
+async def _take_back_when_well(replica: Replica) -> None:
+    """Try a failed draft with calls that no request waits for."""
+    # One that passes this test, yet fails requests, waits longer each time.
+    replica.failures = min(replica.failures + 1, 9)
+    context = v1.Context(session_id=secrets.token_hex(16), append=[0])
+    while True:
+        await asyncio.sleep(0.25 * 2**replica.failures)
+        with contextlib.suppress(SpecserveError):
+            await replica.call("Propose", v1.ProposeRequest(context=context), _PROPOSE_SECONDS)
+            replica.rest(0)
+            await _release(replica, context.session_id)
+            return
+
+
+async def _release(replica: Replica, session_id: str) -> None:
+    with contextlib.suppress(SpecserveError):
+        await replica.call("Release", v1.ReleaseRequest(session_id=session_id), _RELEASE_SECONDS)

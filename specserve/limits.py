@@ -13,3 +13,4 @@ MAX_REQUEST_BYTES = 16 * 2**20
 MAX_SESSIONS = 4096
 MAX_CONSTRAINT_BYTES = 2**18
 MAX_CHOICES = 128  # of one HTTP request
+MAX_JSON_ENTRIES = 50_000  # of a list or object in an HTTP body, other than the prompt

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -80,6 +81,11 @@ async def test_nothing_follows_an_end_token(reciting, end):
     assert (ignoring.token_ids, ignoring.finish_reason) == ([70, 0, end, 72, 73], "stop")
 
 
+async def test_a_stop_string_may_name_a_special_token(reciting):
+    client = await reciting([70, 0, 72, tiny.EOS])
+    assert (await client.generate(token_ids=PROMPT, stop="<s>")).token_ids == [70, 0]
+
+
 async def test_part_of_a_stop_string_is_held_until_it_is_settled(reciting):
     client = await reciting("a ENx b EEND c")
     parts = [part async for part in client.stream(token_ids=PROMPT, stop=["END", "zz"], gamma=0)]
@@ -102,6 +108,45 @@ async def test_streamed_pieces_join_to_the_text(reciting, tokenizer):
     for gamma in (0, 3):
         pieces = [part.text async for part in client.stream(token_ids=PROMPT, gamma=gamma)]
         assert "".join(pieces) == text
+
+
+async def test_a_stop_inside_a_block_beats_the_length_and_cuts_every_list(reciting):
+    client = await reciting("a1b2c3")
+    response = await client.generate(token_ids=PROMPT, stop="b", max_tokens=5, gamma=8, logprobs=0)
+    assert (response.text, response.finish_reason) == ("a1", "stop")
+    assert len(response.token_ids) == len(response.logprobs) == len(response.origins) == 3
+    assert response.num_accepted_draft_tokens == response.usage.completion_tokens == 3
+    at_the_limit = await client.generate(token_ids=PROMPT, stop="b", max_tokens=3)
+    assert at_the_limit.finish_reason == "stop"
+
+
+async def test_a_prompt_that_ends_inside_a_character_is_not_echoed(cluster, model):
+    client = await cluster.serve(model())
+    *prompt, last_byte = tiny.byte_level_tokenizer().encode("the fox 中").ids
+    recite(
+        cluster.nodes[0],
+        prompt,
+        [last_byte, *tiny.byte_level_tokenizer().encode("x").ids, tiny.EOS],
+    )
+    assert (await client.generate(token_ids=prompt)).text == "\ufffdx"
+
+
+async def test_a_chat_has_one_start_token_and_a_template_may_refuse(cluster, tmp_path):
+    tokenizer = tiny.word_tokenizer(9)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", None, [("<s>", 0)]
+    )
+    tokenizer.enable_truncation(2)
+    folder = tiny.save_model(tmp_path, tokenizer=tokenizer)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+        "{{ bos_token }} {% generation %}{{ messages[0].content }}{% endgeneration %}"
+    )
+    client = await cluster.serve(folder)
+    for given in ({"prompt": "w2 w3"}, {"messages": [{"role": "user", "content": "w2 w3"}]}):
+        assert (await client.generate(**given, max_tokens=1)).usage.prompt_tokens == 3
+    with pytest.raises(InvalidRequest, match="refused by the chat template: no system role"):
+        await client.generate(messages=[{"role": "system", "content": "w2"}])
 
 
 async def test_random_tokens_decode_as_the_tokenizer_does(client):

@@ -145,6 +145,12 @@ def test_a_model_too_large_is_refused_before_it_is_read(model, ops, tmp_path):
         load(str(tmp_path), ops)
 
 
+def test_a_cache_too_large_or_too_small_is_refused(model, ops):
+    for size, message in ((2**50, "--cache-gb is more than"), (2**10, "too little memory")):
+        with pytest.raises(SetupError, match=message):
+            open_runner(model(), ops, cache_bytes=size)
+
+
 def test_longrope_stops_where_its_angles_would_change(ops, tmp_path):
     factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}

@@ -60,6 +60,12 @@ async def test_clients_and_services_have_separate_keys(cluster, model, caplog):
     assert "secret" not in "".join(map(JsonFormatter("test").format, caplog.records))
 
 
+async def test_strangers_on_a_network_share_no_prefix(cluster, model, monkeypatch):
+    monkeypatch.setattr("orchestrator.main.is_loopback", lambda _: False)
+    client = await cluster.serve(model())
+    assert [(await client.generate(**REQUEST)).usage.cached_tokens for _ in range(2)] == [0, 0]
+
+
 async def test_a_wrong_service_token_is_named(cluster, model):
     target = await cluster.target(model(), Listening(access=Access(["right"])))
     await cluster.orchestrator([target], wait=False, credentials=Credentials("wrong"))

@@ -53,6 +53,8 @@ async def test_verify_rollback_and_release(cluster, model):
     assert (await target.Verify(verify(40, []))).corrections == expected
     await target.Release(v1.ReleaseRequest(session_id="s"))
     assert await status_of(target.Verify(verify(40, []))) == grpc.StatusCode.NOT_FOUND
+    rollback = target.Rollback(v1.RollbackRequest(session_id="s", keep=0))
+    assert await status_of(rollback) == grpc.StatusCode.NOT_FOUND
     await cluster.wait_until_empty()
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from specserve import limits, v1
+from specserve.decoding import check_count
 from specserve.errors import InvalidRequest, require
 from specserve.options import Options, build_request
 
@@ -28,6 +29,9 @@ class Body(BaseModel):
     def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        for name, value in (("the body", data), *data.items()):  # each bad entry would be an error
+            if isinstance(value, list | dict) and name != "prompt":
+                check_count(name[:200], value, limits.MAX_JSON_ENTRIES)
         return {
             name: value
             for name, value in data.items()
@@ -116,12 +120,14 @@ class Generation(Body):
             )
             options["json_schema"] = (form.json_schema or NamedSchema()).content
 
-        inputs, requests = self.inputs(), []
+        inputs, requests, size = self.inputs(), [], 0
         limit = limits.MAX_CHOICES
         require(0 < len(inputs) * self.n <= limit, f"prompt times n must give 1 to {limit} choices")
         for given in inputs:
             for index in range(self.n):
                 request = build_request(**options | given)
+                size, most = size + request.ByteSize(), 4 * limits.MAX_REQUEST_BYTES
+                require(size <= most, f"prompt times n must take at most {most} bytes")
                 if self.seed is not None:
                     request.sampling.seed = (request.sampling.seed + index) % 2**64
                 requests.append(request)

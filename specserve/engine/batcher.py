@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import functools
+import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -20,8 +22,9 @@ from specserve.engine.sampler import Draw
 from specserve.engine.scheduler import Job, Scheduler
 from specserve.engine.sequence import CachedSequence
 from specserve.engine.sessions import SESSION_TTL_SECONDS, Sessions
-from specserve.errors import Overloaded, Superseded, Unavailable, UnknownSession
+from specserve.errors import Overloaded, Superseded, UnknownSession
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _TICK_SECONDS = 0.2  # how often an idle batcher looks for expired sessions and freed pages
 
@@ -36,7 +39,7 @@ class Batcher:
         self.busy_seconds = Counter("specserve_busy_seconds", "Time in passes", registry=None)
         self.rows = Counter("specserve_rows", "Tokens computed", registry=None)
         self._running = True
-        self._thread = threading.Thread(target=self._loop, name="batcher", daemon=True)
+        self._thread = threading.Thread(target=self._run_or_exit, name="batcher", daemon=True)
         self._thread.start()
 
     @property
@@ -53,7 +56,7 @@ class Batcher:
         return result
 
     async def rollback(self, session_id: str, keep: int) -> None:
-        await self._change(session_id, lambda: self.sessions.update(session_id, keep, []))
+        await self._change(session_id, lambda: self.sessions.rollback(session_id, keep))
 
     async def release(self, session_id: str) -> None:
         await self._change(session_id, lambda: self.sessions.release(session_id))
@@ -63,8 +66,6 @@ class Batcher:
         self._thread.join()
 
     def _post(self, command: Callable[[Future[Any]], None]) -> asyncio.Future[Any]:
-        if not self._thread.is_alive():
-            raise Unavailable("the engine has stopped")
         future: Future[Any] = Future()
         self._inbox.put((command, future))
         return asyncio.wrap_future(future)
@@ -78,6 +79,13 @@ class Batcher:
         await self._post(command)
 
     # Everything below runs on the batcher's thread.
+
+    def _run_or_exit(self) -> None:
+        try:
+            self._loop()
+        except Exception:  # a replica that looked healthy and answered nothing would be worse
+            log.exception("the engine has failed")
+            os._exit(1)
 
     @torch.inference_mode()
     def _loop(self) -> None:
@@ -138,6 +146,8 @@ class Batcher:
                 if other is not job:
                     self._abandon(other.session_id, UnknownSession("the pass was dropped"))
             self._abandon(job.session_id, Overloaded("the device is out of memory"))
+        except torch.AcceleratorError:
+            raise  # every later call to the device would fail too
         except Exception as error:
             for job, _ in batch:
                 self._abandon(job.session_id, error)

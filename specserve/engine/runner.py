@@ -43,7 +43,12 @@ class Runner:
         if cache_bytes is None:
             pages = min(self._pages_that_fit(), _FULL_SEQUENCES * per_sequence)
         else:
-            pages = cache_bytes // self._page_bytes.total()
+            pages, free = (
+                cache_bytes // self._page_bytes.total(),
+                sum(map(ops.free_memory, self._page_bytes)),
+            )
+            if cache_bytes > free:
+                raise SetupError(f"--cache-gb is more than the {free / 2**30:.1f} GB that are free")
         self.context_length = min(
             loaded.context_length, pages * ops.page_size - limits.MAX_TREE_NODES
         )

@@ -54,32 +54,28 @@ class Sessions(Generic[S]):
         self._create, self._context_length, self._ttl = create, context_length, ttl
         self.by_age: OrderedDict[str, S] = OrderedDict()  # least recently used first
 
-    def update(self, session_id: str, keep: int, append: list[int], scope: bytes = b"") -> S:
-        """Keep the session's first `keep` tokens, then add `append`."""
+    def open(self, context: v1.Context) -> S:
+        """Keep the session's first `context.keep` tokens, then add `context.append`."""
+        session_id, length = context.session_id, context.keep + len(context.append)
         require(0 < len(session_id) <= 128, "session_id must have 1 to 128 characters")
-        length, limit = keep + len(append), self._context_length
-        require(length <= limit, f"context has {length} tokens; the limit is {limit}")
-        if keep == 0:
+        limit = self._context_length
+        require(0 < length <= limit, f"context has {length} tokens; it must have 1 to {limit}")
+        if context.keep == 0:
             self.release(session_id)
-            self.by_age[session_id] = self._create(scope)
-        sequence = self.by_age.get(session_id)
-        if sequence is None or len(sequence.tokens) < keep:
-            raise UnknownSession(f"this replica does not hold {keep} tokens of the session")
-        if keep < len(sequence.tokens):
-            sequence.truncate(keep)
-        sequence.extend(append)
-        self.touch(session_id)
+            self.by_age[session_id] = self._create(context.cache_scope)
+            details = logs.fields(request_id=logs.request_id(session_id), tokens=length)
+            log.info("session opened", extra=details)
+        sequence = self.rollback(session_id, context.keep)
+        sequence.extend(list(context.append))
         return sequence
 
-    def open(self, context: v1.Context) -> S:
-        require(context.keep or context.append, "context must hold at least 1 token")
-        append = list(context.append)
-        sequence = self.update(context.session_id, context.keep, append, context.cache_scope)
-        if context.keep == 0:
-            details = logs.fields(
-                request_id=logs.request_id(context.session_id), tokens=len(append)
-            )
-            log.info("session opened", extra=details)
+    def rollback(self, session_id: str, keep: int) -> S:
+        sequence = self.by_age.get(session_id)
+        if sequence is None or len(sequence.tokens) < keep:
+            raise UnknownSession(f"this replica does not hold the session's first {keep} tokens")
+        if keep < len(sequence.tokens):
+            sequence.truncate(keep)
+        self.touch(session_id)
         return sequence
 
     def touch(self, session_id: str) -> None:

@@ -61,7 +61,8 @@ class CpuOps:
         self._player = Player(threads)
         self._player.reserve(self.max_rows * PANEL * 4)
         self._staged = torch.empty(0)
-        self._recording: list[Call] | None = None
+        self._calls: list[Call] = []  # that are not yet on a tape
+        self._is_recording = False
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -103,7 +104,7 @@ class CpuOps:
     def linear(self, x: Tensor, matrix: matmul.Matrix, out: Tensor, add: bool = False) -> None:
         rows, inputs = x.shape
         shared = {"rows": rows, "form": matrix.form, "staged": self._staged}
-        self._run(Kernel.STAGE, rows, x=x, inputs=inputs, **shared)
+        self._calls.append(Call(Kernel.STAGE, rows, shared | {"x": x, "inputs": inputs}))
         turns = 1 + int(math.log(max(1, matrix.panels.nbytes / self._threads / _TASK_BYTES), 4))
         self._run(
             Kernel.MULTIPLY,
@@ -128,7 +129,7 @@ class CpuOps:
     ) -> None:
         arguments = vars(spec) | cache.layout(spec.layer) | step._asdict()
         arguments |= {"qkv": qkv, "row_count": len(qkv), "out": out}
-        self._run(Kernel.STORE, spec.kv_heads, **arguments)
+        self._calls.append(Call(Kernel.STORE, spec.kv_heads, arguments))
         self._run(Kernel.ATTEND, len(step.blocks) * spec.kv_heads, **arguments)
 
     def rank(self, logits: Tensor, filters: Filters, out: Ranking) -> None:
@@ -144,11 +145,11 @@ class CpuOps:
         return rows
 
     def capture(self, operations: Callable[[], None], device: torch.device) -> Callable[[], None]:
-        calls = self._recording = []
+        self._is_recording = True
         try:
             operations()
         finally:
-            self._recording = None
+            calls, self._calls, self._is_recording = self._calls, [], False
         return functools.partial(self._player.play, Tape(calls, self._threads))
 
     def upload(self, array: np.ndarray, out: Tensor) -> None:
@@ -158,8 +159,7 @@ class CpuOps:
         return [tensor.numpy() for tensor in tensors]
 
     def _run(self, kernel: Kernel, tasks: int, /, **arguments: Any) -> None:
-        call = Call(kernel, tasks, arguments)
-        if self._recording is None:
-            self._player.play(Tape([call], self._threads))
-        else:
-            self._recording.append(call)
+        self._calls.append(Call(kernel, tasks, arguments))
+        if not self._is_recording:
+            calls, self._calls = self._calls, []
+            self._player.play(Tape(calls, self._threads))

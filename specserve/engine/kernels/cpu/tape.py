@@ -6,6 +6,7 @@ another service on the same machine.
 """
 
 import hashlib
+import struct
 import threading
 import weakref
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
-from torch import Tensor
 
 from specserve.engine.kernels.cpu import attention, cache, matmul, rowwise, sampling
 from specserve.engine.kernels.cpu.intrinsics import (
@@ -40,6 +40,10 @@ _KERNEL, _TASKS, _FIRST, _END, _RECORD = range(5)
 # These have tasks so short and so alike that each thread should take its share in one ticket.
 _SHORT = frozenset({Kernel.GATHER, Kernel.RMS_NORM, Kernel.SWIGLU, Kernel.STAGE, Kernel.STORE})
 _LINE_WORDS = _RECORD + max(record.itemsize // 8 for record in _RECORDS)
+_PACKERS = tuple(
+    struct.Struct("q" * _RECORD + "".join(record[name].char for name in record.names or ()))
+    for record in _RECORDS
+)
 _SPINS_BEFORE_YIELDING = 4000
 
 
@@ -52,16 +56,14 @@ class Call(NamedTuple):
 class Tape:
     def __init__(self, calls: Sequence[Call], threads: int) -> None:
         self._calls = calls
+        self.tickets = 0
         self.lines = np.zeros((len(calls), _LINE_WORDS), dtype=np.int64)
-        tickets = 0
         for line, (which, tasks, arguments) in zip(self.lines, calls, strict=True):
-            record = _RECORDS[which - 1]
-            values = (arguments[name] for name in record.names or ())
-            fields = tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values)
-            count = min(tasks, threads) if which in _SHORT else tasks
-            line[:_RECORD] = which, tasks, tickets, tickets + count
-            line[_RECORD : _RECORD + len(fields)].view(record)[0] = fields
-            tickets += count
+            first = self.tickets
+            self.tickets += min(tasks, threads) if which in _SHORT else tasks
+            values = map(arguments.__getitem__, _RECORDS[which - 1].names or ())
+            fields = [v.data_ptr() if hasattr(v, "data_ptr") else v or 0 for v in values]
+            _PACKERS[which - 1].pack_into(line.data, 0, which, tasks, first, self.tickets, *fields)
 
 
 @kernel
@@ -149,7 +151,7 @@ class Player:
 
     def play(self, tape: Tape) -> None:
         counters = np.zeros(2 * CACHE_LINE // 8, dtype=np.int64)
-        if tape.lines[-1, _END] > 1:
+        if tape.tickets > 1:
             for scratch in self._addresses[1:]:
                 self._queue.put((tape.lines, counters, scratch, False))
         self._play(tape.lines, counters, self._addresses[0], True)
