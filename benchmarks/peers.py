@@ -28,9 +28,11 @@ def drafting(count, confidence, kinds="draft-simple"):
 
 def take_turns(runners, prompts, options):
     runs = {name: [] for name in runners}
+    order = list(runners)
     for _, prompt in prompts:
-        for name, run in runners.items():
-            runs[name].append(run(prompt, **options))
+        for name in order:
+            runs[name].append(runners[name](prompt, **options))
+        order.reverse()  # whoever goes first meets cold memory
     return runs
 
 

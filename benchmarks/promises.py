@@ -45,17 +45,17 @@ def useless_draft(workload):
 
 
 def many_clients(workload):
-    """Total tokens per second. The prompts are cached first, so both runs find them so."""
+    """Total tokens per second. A first run, not counted, caches the prompts for all."""
     results = {}
     with systems.specserve() as ours:
         for clients in (8, 32):
             prompts, options = workload.short(clients), FULL_LENGTH | {"max_tokens": 64}
-            at_once(ours.plain, prompts, clients, options | {"max_tokens": 1})
-            runners = {"default": ours, "plain": ours.plain}
-            results[clients] = {
-                name: at_once(run, prompts, clients, options)[TOTAL]
-                for name, run in runners.items()
-            }
+            at_once(ours.plain, prompts, clients, options)
+            totals = {"default": 0.0, "plain": 0.0}
+            for name in ("default", "plain", "plain", "default"):
+                run = ours if name == "default" else ours.plain
+                totals[name] += at_once(run, prompts, clients, options)[TOTAL] / 2
+            results[clients] = totals
     return results
 
 
@@ -96,11 +96,7 @@ def slow_network(workload):
 def interfaces(workload):
     with systems.specserve() as ours:
         prompts = list(enumerate(workload.short(12)))
-        runs = take_turns({"gRPC": ours, "HTTP": ours.over_http}, prompts[::2], GREEDY)
-        for name, more in take_turns(
-            {"HTTP": ours.over_http, "gRPC": ours}, prompts[1::2], GREEDY
-        ).items():
-            runs[name] += more
+        runs = take_turns({"gRPC": ours, "HTTP": ours.over_http}, prompts, GREEDY)
 
         # At a fixed gamma, so that both kinds of round do the same work in the models.
         runners = {"free": ours, "schema": lambda *a, **k: ours(*a, **k, json_schema=SCHEMA)}

@@ -13,7 +13,6 @@ from specserve.errors import InvalidRequest
 from specserve.proposal import read_tree
 from specserve.tree import Tree
 
-_USUAL_UNREAD = 16  # more tokens than a round usually adds
 _AHEAD_SHARE = 0.85  # of the time until the verdict, that the draft may spend working ahead
 
 
@@ -46,7 +45,7 @@ class Drafter:
             response = await self._session.propose(tokens, draft.order)
             self._accept(draft, response.proposal, draft.order.gamma)
             self._trip_ms = draft.rpc_ms = (time.perf_counter() - asked) * 1000 - response.total_ms
-            if draft.order.prices.nodes and response.catch_up_ms and unread > _USUAL_UNREAD:
+            if draft.order.prices.nodes and response.catch_up_ms:
                 target.planner.observe_catch_up(target.sharers, unread, response.catch_up_ms)
             draft.catch_up_ms += response.catch_up_ms
         draft.waited_ms = (time.perf_counter() - started) * 1000

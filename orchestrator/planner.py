@@ -13,9 +13,10 @@ from orchestrator.costs import PassCosts
 from specserve import limits, v1
 
 _NODES = np.arange(limits.MAX_TREE_NODES + 1)
-_EXPLORING = 0.015  # share of plain decoding's time that may be lost to trying speculation again
+_EXPLORING = 0.01  # share of plain decoding's time that may be lost to trying speculation again
 _PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
 _EXPECTED_TOKENS = 128  # still to come, when weighing the cost of the draft reading a prompt
+_USUAL_UNREAD = 16  # more tokens than a round usually adds
 _MEMORY = 0.98  # of the record, per round
 
 
@@ -90,8 +91,9 @@ class Planner:
 
     def observe_catch_up(self, load: int, tokens: int, ms: float) -> None:
         self._spend(load, ms)
-        # A wait behind other prompts must not pass for the cost of this one.
-        self._catch_up_ms_per_token = min(ms / tokens, 1.3 * self._catch_up_ms_per_token or np.inf)
+        if tokens > _USUAL_UNREAD:  # a wait behind other prompts must not pass for this one's cost
+            most = 1.3 * self._catch_up_ms_per_token or np.inf
+            self._catch_up_ms_per_token = min(ms / tokens, most)
 
     def _spend(self, load: int, ms: float) -> None:
         if self._record(load).speedup <= 1:
