@@ -386,9 +386,18 @@ async def test_a_long_prompt_does_not_stall_others(endless):
     long.cancel()
 
 
+async def test_a_short_common_start_is_reused(client, model):
+    await client.generate(token_ids=PROMPT * 10, max_tokens=1)
+    prompt = [*PROMPT * 2, *range(100, 130)]
+    response = await client.generate(**GREEDY | {"token_ids": prompt}, max_tokens=20)
+    assert response.usage.cached_tokens == 20
+    assert response.token_ids == tiny.reference_greedy(model(), prompt, 20)
+
+
 async def test_a_second_turn_reuses_the_first(client):
     first = await client.generate(**GREEDY | {"token_ids": PROMPT * 10}, max_tokens=60)
     turn = [*PROMPT * 10, *first.token_ids[:40]]
     second = await client.generate(**GREEDY | {"token_ids": turn}, max_tokens=20)
-    assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 128)
+    assert first.usage.cached_tokens == 0
+    assert 128 <= second.usage.cached_tokens < 140
     assert second.token_ids == first.token_ids[40:]

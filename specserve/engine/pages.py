@@ -1,6 +1,8 @@
 """Which pages of the cache are in use, and which free ones still hold a known prefix."""
 
 from collections import OrderedDict
+from itertools import takewhile
+from operator import eq
 
 
 class PagePool:
@@ -13,7 +15,8 @@ class PagePool:
         self._blank = list(range(count - 1, -1, -1))
         self._unused: OrderedDict[int, None] = OrderedDict()  # published; the oldest goes first
         self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._names: dict[int, tuple[bytes, bytes]] = {}  # its digest, and that of the page before
+        self._latest_after: dict[bytes, tuple[int, list[int]]] = {}  # a page, and its tokens
 
     @property
     def free(self) -> int:
@@ -24,7 +27,10 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._unused.popitem(last=False)
-            del self._page_of[self._digest_of.pop(page)]
+            digest, previous = self._names.pop(page)
+            del self._page_of[digest]
+            if previous in self._latest_after and self._latest_after[previous][0] == page:
+                del self._latest_after[previous]
         self._users[page] = 1
         return page
 
@@ -35,15 +41,21 @@ class PagePool:
             self._unused.pop(page, None)
         return page
 
-    def publish(self, page: int, digest: bytes) -> None:
+    def partial_match(self, previous: bytes, tokens: list[int]) -> tuple[int, int]:
+        """A page that follows the same prefix, and how many of its leading tokens are these."""
+        page, theirs = self._latest_after.get(previous, (0, []))
+        return page, len(list(takewhile(bool, map(eq, tokens, theirs))))
+
+    def publish(self, page: int, tokens: list[int], digest: bytes, previous: bytes) -> None:
         if digest not in self._page_of:
-            self._page_of[digest], self._digest_of[page] = page, digest
+            self._page_of[digest], self._names[page] = page, (digest, previous)
+            self._latest_after[previous] = (page, tokens)
 
     def give_back(self, pages: list[int]) -> None:
         for page in reversed(pages):  # the end of a prefix is useless without its start
             self._users[page] -= 1
             if self._users[page] == 0:
-                if page in self._digest_of:
+                if page in self._names:
                     self._unused[page] = None
                 else:
                     self._blank.append(page)

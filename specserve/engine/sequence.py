@@ -62,27 +62,35 @@ class CachedSequence(TokenSequence):
         self.pages += [self._pool.take() for _ in range(self.pages_lacking(nodes))]
 
     def reuse_prefix(self) -> None:
-        """Take over the pages that any session has computed for the same leading tokens."""
+        """Take over what any session has computed for the same leading tokens."""
         size = self._pool.page_size
         while (index := len(self._digests)) < (len(self.tokens) - 1) // size:
-            if self.computed >= (index + 1) * size:
-                return
             digest = self._next_digest()
-            page = self._pool.share(digest)
+            page = self._pool.share(digest) if self.computed < (index + 1) * size else None
             if page is None:
-                return
+                break
             self._pool.give_back(self.pages[index : index + 1])
             self.pages[index : index + 1] = [page]
             self._digests.append(digest)
-            self.reused += (index + 1) * size - self.computed
-            self.computed = (index + 1) * size
+            self._skip_to((index + 1) * size)
+
+        # Part of a page, such as a short system prompt, cannot be shared, but it can be copied.
+        start = index * size
+        if self.computed == start and index < len(self.pages):
+            wanted = self.tokens[start : min(start + size, len(self.tokens) - 1)]
+            page, count = self._pool.partial_match(self._last_digest, wanted)
+            if count:
+                sources = [*range(page * size, page * size + count)]
+                self._move(sources, [*map(self._address, range(start, start + count))])
+                self._skip_to(start + count)
 
     def publish(self) -> None:
         """Offer the pages that are full of computed tokens to other sessions."""
         full = min(self.computed, len(self.tokens) - 1) // self._pool.page_size
         for page in self.pages[len(self._digests) : full]:
-            self._digests.append(self._next_digest())
-            self._pool.publish(page, self._digests[-1])
+            digest = self._next_digest()
+            self._pool.publish(page, self._next_page(), digest, self._last_digest)
+            self._digests.append(digest)
 
     def describe(self, slot: int) -> tuple[int, int, int, int, int]:
         """The slot as a row of a `Step`."""
@@ -103,10 +111,20 @@ class CachedSequence(TokenSequence):
         index, offset = divmod(slot, self._pool.page_size)
         return self.pages[index] * self._pool.page_size + offset
 
-    def _next_digest(self) -> bytes:
+    @property
+    def _last_digest(self) -> bytes:
+        return self._digests[-1] if self._digests else self._scope
+
+    def _next_page(self) -> list[int]:
         start = len(self._digests) * self._pool.page_size
-        page = array("I", self.tokens[start : start + self._pool.page_size]).tobytes()
-        return hashlib.sha256((self._digests[-1] if self._digests else self._scope) + page).digest()
+        return self.tokens[start : start + self._pool.page_size]
+
+    def _next_digest(self) -> bytes:
+        return hashlib.sha256(self._last_digest + array("I", self._next_page()).tobytes()).digest()
+
+    def _skip_to(self, length: int) -> None:
+        self.reused += length - self.computed
+        self.computed = length
 
     def _rewind(self, length: int) -> None:
         self.computed = min(self.computed, length)
