@@ -95,12 +95,14 @@ def slow_network(workload):
 
 def interfaces(workload):
     with systems.specserve() as ours:
-        prompts = list(enumerate(workload.short(12)))
-        runs = take_turns({"gRPC": ours, "HTTP": ours.over_http}, prompts, GREEDY)
+        prompts = list(enumerate(workload.short(36)))
+        runs = take_turns(
+            {"gRPC": ours, "HTTP": ours.over_http}, prompts, GREEDY | {"max_tokens": 48}
+        )
 
         # At a fixed gamma, so that both kinds of round do the same work in the models.
         runners = {"free": ours, "schema": lambda *a, **k: ours(*a, **k, json_schema=SCHEMA)}
-        rounds = take_turns(runners, prompts[::3], GREEDY | {"gamma": 5})
+        rounds = take_turns(runners, prompts[::9], GREEDY | {"gamma": 5})
         round_ms = {
             name: sum(summarise(timed)["round_ms"].values()) for name, timed in rounds.items()
         }
@@ -123,22 +125,23 @@ def start_and_memory(workload):
 
 
 def two_targets(workload):
-    """Total tokens per second for 48 clients, with one or two targets on a core each."""
+    """Total tokens per second of one or two targets, each with a core and 24 clients."""
     ports, totals = [systems.free_port(), systems.free_port()], {}
     with contextlib.ExitStack() as stack:
         for core, port in enumerate(ports):
-            model = ("--model", "HuggingFaceTB/SmolLM2-360M-Instruct")
-            stack.enter_context(
-                systems.specserve_process("target", *model, "--port", port, core=core)
-            )
-        prompts = workload.short(96)
+            flags = ("--model", DEFAULT_TARGET, "--port", port, "--cache-gb", 1)
+            stack.enter_context(systems.specserve_process("target", *flags, core=core))
         for count in (1, 2):
             addresses = ",".join(f"127.0.0.1:{port}" for port in ports[:count])
             with systems.specserve("orchestrator", "--targets", addresses) as ours:
                 while ours.client.info().target_replicas < count:
                     time.sleep(0.1)
-                unseen = [[1000 + count, *prompt] for prompt in prompts[:48]]  # in no prefix cache
-                totals[count] = at_once(ours, unseen, 48, FULL_LENGTH | {"max_tokens": 48})[TOTAL]
+                prompts = workload.short(24) * count
+                unseen = [
+                    [1000 * count + i, *prompt] for i, prompt in enumerate(prompts)
+                ]  # uncached
+                options = FULL_LENGTH | {"max_tokens": 48}
+                totals[count] = at_once(ours, unseen, len(unseen), options)[TOTAL]
     return totals
 
 

@@ -56,18 +56,11 @@ class Drafter:
         replica, order = self._session.replica, draft.order
         if replica is None or replica.info.hardware_id in ("", target.info.hardware_id):
             return
-        if (
-            len(tokens) == len(self._request.prompt) and order is None
-        ):  # both read the prompt at once
-            order = v1.ProposeRequest(
-                decoding=self._request.decoding_message, vocab_size=self._vocab_size
-            )
-        elif (
-            order
-            and order.prices.nodes
-            and replica.load == 1
-            and self._request.decoding.rule == COUPLED
-        ):
+        is_first_round = len(tokens) == len(self._request.prompt)
+        grows_trees = order and order.prices.nodes and self._request.decoding.rule == COUPLED
+        if is_first_round and order is None:  # both read the prompt at once
+            order = self._question(gamma=0, prices=None)
+        elif order and grows_trees and replica.load == 1:
             due_ms = target.planner.verify_ms(target.sharers, len(draft.tree)) - self._trip_ms
             if due_ms <= 0:
                 return
@@ -80,9 +73,11 @@ class Drafter:
         self._ahead_from = len(tokens)
 
     def learn(self, target: Replica, draft: Draft, tokens: int) -> None:
+        if self._request.gamma is not None:
+            return
         if draft.order is None:
             target.planner.observe_plain(target.sharers)
-        elif draft.order.HasField("prices"):
+        else:
             wait_ms = draft.waited_ms - draft.catch_up_ms
             target.planner.observe_speculation(target.sharers, len(draft.tree), tokens, wait_ms)
 
@@ -106,12 +101,11 @@ class Drafter:
             )
             if prices is None:
                 return None
-        return v1.ProposeRequest(
-            decoding=request.decoding_message,
-            gamma=gamma,
-            prices=prices,
-            vocab_size=self._vocab_size,
-        )
+        return self._question(gamma, prices)
+
+    def _question(self, gamma: int, prices: v1.Prices | None) -> v1.ProposeRequest:
+        decoding, width = self._request.decoding_message, self._vocab_size
+        return v1.ProposeRequest(decoding=decoding, gamma=gamma, prices=prices, vocab_size=width)
 
     def _take_branch(
         self,

@@ -14,6 +14,7 @@ from specserve import limits, v1
 
 _NODES = np.arange(limits.MAX_TREE_NODES + 1)
 _EXPLORING = 0.01  # share of plain decoding's time that may be lost to trying speculation again
+_TRIAL_COST = 0.05  # of a plain round, at least
 _PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
 _EXPECTED_TOKENS = 128  # still to come, when weighing the cost of the draft reading a prompt
 _USUAL_UNREAD = 16  # more tokens than a round usually adds
@@ -69,6 +70,8 @@ class Planner:
         could_pay = np.flatnonzero(prices < 0.9 * _NODES[1:])  # if nearly every node were kept
         if not len(could_pay):
             return None
+        if saved_ms <= catch_up_ms * load:  # a trial: book it now, or every request would join in
+            self._credit_ms -= (catch_up_ms + _TRIAL_COST * plain_ms) * load
         return v1.Prices(nodes=prices[: could_pay[-1] + 1].tolist(), millisecond=rate)
 
     def verify_ms(self, load: int, nodes: int) -> float:

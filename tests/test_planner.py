@@ -149,6 +149,18 @@ def test_speculation_that_does_not_pay_costs_under_five_percent(settings, noise)
     assert Simulation(**settings, noise=noise).speedup(count=1000) > 0.95
 
 
+def test_under_load_only_a_few_requests_try_speculation_at_once():
+    planner = Simulation(SMOOTH, load=32).planner
+    for rows in (32, 64):
+        report = v1.Pass(rows=rows, model_ms=80 + 1.5 * rows)
+        planner.observe_verify(v1.VerifyResponse(last_pass=report), 0)
+    for _ in range(20):
+        planner.observe_speculation(32, nodes=1, tokens=1, draft_ms=10)
+    while planner.plan(32, unread=0, remaining=100) is None:
+        planner.observe_plain(32)
+    assert [planner.plan(32, unread=0, remaining=100) for _ in range(31)] == [None] * 31
+
+
 def test_speculation_comes_back_when_it_pays_again():
     simulation = Simulation(SMOOTH, useless=True)
     simulation.speedup(count=1000)
