@@ -128,8 +128,9 @@ def combine(
     query = row * HEADS + tl.program_id(1)
     parts = query * SPLITS + tl.arange(0, SPLITS)
     is_real = tl.load(rows + row * 5 + _PREFIX) > 0
-    peaks = tl.load(partial_stats + parts * 2, is_real, other=0)
-    totals = tl.load(partial_stats + parts * 2 + 1, is_real, other=0)
+    is_written = tl.arange(0, SPLITS) < tl.where(is_real, SPLITS, 0)
+    peaks = tl.load(partial_stats + parts * 2, is_written, other=0)
+    totals = tl.load(partial_stats + parts * 2 + 1, is_written, other=0)
     has_weight = (totals != 0)[:, None] & (dims < DIM)[None, :]
     sums = tl.load(partial_sums + parts[:, None] * DIM + dims[None, :], has_weight, other=0)
     shares = tl.exp(peaks - tl.max(peaks))
