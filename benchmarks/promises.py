@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import systems
-from benchmarks.peers import GREEDY, TOTAL, at_once, rates, take_turns
+from benchmarks.peers import GREEDY, RATE, TOTAL, at_once, rates, take_turns
 from benchmarks.workload import Workload, chat, tokenizer
 from specserve_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
 from specserve_cli.measure import summarise
@@ -30,8 +31,13 @@ SCHEMA = {
 }
 
 
-def against_plain(ours, prompts, options):
-    return rates(take_turns({"default": ours, "plain": ours.plain}, enumerate(prompts), options))
+def paired(ours, others):
+    """Rates of runs that took turns. The median ignores pairs that a change of speed split."""
+    ratios = [a / b for a, b in zip(ours, others, strict=True)]
+    return {
+        "mean rates": [statistics.harmonic_mean(ours), statistics.harmonic_mean(others)],
+        "quartiles of the ratio": statistics.quantiles(ratios, method="inclusive"),
+    }
 
 
 def useless_draft(workload):
@@ -40,29 +46,48 @@ def useless_draft(workload):
         config = AutoConfig.from_pretrained(DEFAULT_DRAFT)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         tokenizer().save_pretrained(folder)
-        options = GREEDY | {"temperature": 1, "seed": 1}
+        options = FULL_LENGTH | {"temperature": 1, "seed": 1, "max_tokens": 64}
         with systems.specserve("up", "--draft", folder) as ours:
-            return against_plain(ours, workload.short(24), options)
+            runners = {"default": ours, "plain": ours.plain}
+            runs = take_turns(runners, enumerate(workload.short(48)), options)
+    return paired(*([summarise([run])[RATE] for run in timed] for timed in runs.values()))
+
+
+@contextlib.contextmanager
+def new_draft_and_orchestrator(target):
+    port = systems.free_port()
+    addresses = ("--targets", target, "--drafts", f"127.0.0.1:{port}")
+    with (
+        systems.specserve_process("draft", "--model", DEFAULT_DRAFT, "--port", port),
+        systems.specserve("orchestrator", *addresses) as ours,
+    ):
+        ours.wait_for(drafts=1)
+        yield ours
 
 
 def many_clients(workload):
-    """Total tokens per second. A first run, not counted, caches the prompts for all."""
-    results = {}
-    with systems.specserve() as ours:
-        for clients in (8, 32):
-            prompts, options = workload.short(clients), FULL_LENGTH | {"max_tokens": 64}
-            at_once(ours.plain, prompts, clients, options)
-            totals = {"default": 0.0, "plain": 0.0}
-            for name in ("default", "plain", "plain", "default"):
-                run = ours if name == "default" else ours.plain
-                totals[name] += at_once(run, prompts, clients, options)[TOTAL] / 2
-            results[clients] = totals
+    """Total tokens per second of a burst, at its worst: only the target knows the prompts."""
+    results, options, port = {}, FULL_LENGTH | {"max_tokens": 64}, systems.free_port()
+    with (
+        systems.specserve_process("target", "--model", DEFAULT_TARGET, "--port", port),
+        systems.specserve("orchestrator", "--targets", f"127.0.0.1:{port}") as plain,
+    ):
+        for clients in (8, 16, 32):
+            prompts, totals = workload.short(clients), {"default": [], "plain": []}
+            at_once(plain, prompts, clients, options)
+            for turn in range(7):
+                with new_draft_and_orchestrator(f"127.0.0.1:{port}") as ours:
+                    runners = [("default", ours), ("plain", plain)]
+                    for name, run in runners if turn % 2 else reversed(runners):
+                        totals[name].append(at_once(run, prompts, clients, options)[TOTAL])
+            results[clients] = paired(*totals.values())
     return results
 
 
 def long_context(workload):
     with systems.specserve() as ours:
-        return against_plain(ours, [chat(workload.document(0, 4000))], FULL_LENGTH)
+        runners, prompt = {"default": ours, "plain": ours.plain}, chat(workload.document(0, 4000))
+        return rates(take_turns(runners, [("summary", prompt)], FULL_LENGTH))
 
 
 def slow_network(workload):
@@ -86,8 +111,7 @@ def slow_network(workload):
             runners[f"{delay} ms"] = ours = stack.enter_context(
                 systems.specserve("orchestrator", *addresses, core=1)
             )
-            while not ours.client.info().draft_replicas:
-                time.sleep(0.1)
+            ours.wait_for(drafts=1)
         prompts = [entry for entry in workload.reporting() if len(entry[1]) < 200]
         return {
             name: summarise(runs) for name, runs in take_turns(runners, prompts, GREEDY).items()
@@ -135,8 +159,7 @@ def two_targets(workload):
         for count in (1, 2):
             addresses = ",".join(f"127.0.0.1:{port}" for port in ports[:count])
             with systems.specserve("orchestrator", "--targets", addresses) as ours:
-                while ours.client.info().target_replicas < count:
-                    time.sleep(0.1)
+                ours.wait_for(targets=count)
                 prompts = workload.short(24) * count
                 unseen = [[1000 * count + i, *prompt] for i, prompt in enumerate(prompts)]
                 options = FULL_LENGTH | {"max_tokens": 48}

@@ -65,6 +65,12 @@ class Specserve:
     def __call__(self, prompt, **options):
         return time_request(self.client, {"token_ids": prompt, **options})
 
+    def wait_for(self, targets=1, drafts=0):
+        while (
+            info := self.client.info()
+        ).target_replicas < targets or info.draft_replicas < drafts:
+            time.sleep(0.1)
+
     def plain(self, prompt, **options):
         return self(prompt, gamma=0, **options)
 

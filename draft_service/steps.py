@@ -46,6 +46,8 @@ class Steps:
         """Steps to take beyond the next without looking at results, at most `depth` in all."""
         if self.order.decoding.follows_history:  # each token is then needed on the host
             return 0
+        if self.order.is_planned and not self.costs.ms(1):  # none is timed yet, so all seem free
+            return 0
         steps, most = 1, min(depth, self._most_queued)
         while steps < most and self.chain_goes_on(steps, self.first_choice**steps):
             steps += 1

@@ -1,5 +1,6 @@
 """Gets each round's proposal: none, a fresh one, or one drafted while the target was busy."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field
 
@@ -30,6 +31,8 @@ class Drafter:
         self._lookahead = Lookahead(session)
 
     async def propose(self, tokens: list[int], target: Replica) -> Draft:
+        if self._lookahead.is_reading:  # plain rounds are better than a wait
+            return Draft()
         started, draft = time.perf_counter(), Draft()
         foreseen = await self._lookahead.collect(tokens)
         if order := self._plan(tokens, target):
@@ -39,12 +42,13 @@ class Drafter:
                 draft = await self._ask(tokens, order, target)
         draft.catch_up_ms += foreseen.catch_up_ms
         draft.waited_ms = (time.perf_counter() - started) * 1000
+        await target.turns.wait_for_draft()
         return draft
 
     def work_ahead(self, tokens: list[int], target: Replica, draft: Draft) -> None:
         """Where the draft has hardware of its own, use it while the target verifies `draft`."""
         replica, order, request = self._session.replica, draft.order, self._request
-        if replica is None or replica.info.hardware_id in ("", target.info.hardware_id):
+        if replica is None or not replica.info.hardware_id or self._shares_hardware(target):
             return
         if order is None:
             if len(tokens) == len(request.prompt):  # both read the prompt at once
@@ -82,15 +86,20 @@ class Drafter:
         prices = target.planner.plan(target.sharers, self._session.unread(tokens), remaining)
         return None if prices is None else self._order(gamma, prices)
 
+    def _shares_hardware(self, target: Replica) -> bool:
+        replica, theirs = self._session.replica, target.info.hardware_id
+        return replica is not None and replica.info.hardware_id == theirs != ""
+
     def _order(self, gamma: int, prices: v1.Prices | None = None) -> v1.ProposeRequest:
         decoding, width = self._request.decoding_message, self._vocab_size
         return v1.ProposeRequest(decoding=decoding, gamma=gamma, prices=prices, vocab_size=width)
 
     async def _ask(self, tokens: list[int], order: v1.ProposeRequest, target: Replica) -> Draft:
         unread = self._session.unread(tokens)
-        response = await self._session.propose(tokens, order)
+        with target.turns.drafting() if self._shares_hardware(target) else contextlib.nullcontext():
+            response = await self._session.propose(tokens, order)
         if order.prices.nodes and response.catch_up_ms:
-            target.planner.observe_catch_up(target.sharers, unread, response.catch_up_ms)
+            target.planner.observe_catch_up(unread, response.catch_up_ms)
         draft = self._checked(order, response.proposal)
         draft.rpc_ms, draft.catch_up_ms = self._session.trip_ms, response.catch_up_ms
         return draft

@@ -20,10 +20,16 @@ class Lookahead:
         self._session = session
         self._call: asyncio.Task[v1.ProposeResponse] | None = None
         self._length = 0  # of the text that the call started from
+        self._only_reads = False
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether the draft is still busy with the prompt."""
+        return self._only_reads and self._call is not None and not self._call.done()
 
     def send(self, tokens: list[int], order: v1.ProposeRequest) -> None:
         self._call = asyncio.create_task(self._session.propose(tokens.copy(), order))
-        self._length = len(tokens)
+        self._length, self._only_reads = len(tokens), order.gamma == 0
 
     def draft_past(
         self, tokens: list[int], order: v1.ProposeRequest, pending: v1.Proposal, verify_ms: float

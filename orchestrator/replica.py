@@ -13,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from orchestrator.planner import Planner
 from orchestrator.prefixes import RecentPrefixes
+from orchestrator.turns import Turns
 from specserve import v1
 from specserve.errors import SetupError, SpecserveError, Unavailable, from_status
 from specserve.rpc import carrier
@@ -41,6 +42,7 @@ class Replica:
         self.others = 0  # requests of other orchestrators, as last seen
         self.failures = 0  # in a row
         self.planner = Planner()
+        self.turns = Turns()
         self.prefixes = RecentPrefixes()
         self._is_serving = False
         self._rests_until = 0.0
@@ -149,6 +151,7 @@ class Replica:
             return False
         info.ClearField("tokenizer")
         self.info, self.refusal = v1.ModelInfoResponse.FromString(info.SerializeToString()), None
+        self.planner.observe_info(info)
         return True
 
     async def _offers(self, service: str) -> bool:

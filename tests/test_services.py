@@ -41,6 +41,7 @@ def verify(keep, append, **fields):
 
 async def test_verify_rollback_and_release(cluster, model):
     target = v1.TargetStub(await open_channel(cluster, (await cluster.target(model())).address))
+    assert (await target.Info(v1.ModelInfoRequest())).single_row_ms > 0
     a, b, c, d = tiny.reference_greedy(model(), PROMPT, 4)
     tree = v1.Proposal(tokens=[a + 1, a, b, b + 1], parents=[-1, -1, 1, 1])
     for _ in range(2):  # a call is safe to repeat
@@ -128,6 +129,20 @@ async def test_drafting_ahead_saves_calls_and_keeps_the_text(cluster, model, mon
     assert waited_for < response.num_spec_steps / 2
     assert response.mean_acceptance_length > 1.7
     await cluster.wait_until_empty()
+
+
+async def test_no_request_waits_for_a_remote_draft_to_read_its_prompt(cluster, model, monkeypatch):
+    target, draft = await cluster.target(model()), await cluster.draft(model(noise=0.05))
+    draft.service.ops.hardware_id = "another machine"
+
+    async def never_answer(*_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(draft.service, "serve", never_answer)
+    client = await cluster.orchestrator([target], [draft])
+    response = await client.generate(token_ids=PROMPT, max_tokens=8, ignore_eos=True)
+    assert len(response.token_ids) == 8
+    assert cluster.front.fleet.drafts.ready  # the call did not end by timing out
 
 
 @pytest.mark.parametrize("name", ["model", "lookup"])
