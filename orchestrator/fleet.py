@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 
 from orchestrator.handshake import ServedModel
+from orchestrator.link import Credentials
 from orchestrator.pool import Pool
-from orchestrator.replica import Credentials
 from specserve import v1
 from specserve.errors import Unavailable
 

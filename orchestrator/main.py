@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from orchestrator.fleet import POLL_SECONDS, Fleet
 from orchestrator.http.app import build_app
 from orchestrator.http.server import HttpServer
-from orchestrator.replica import Credentials
+from orchestrator.link import Credentials
 from orchestrator.service import OrchestratorService
 from specserve.rpc.security import is_loopback
 from specserve.rpc.server import Listening, Server, calm_the_collector, termination

@@ -6,8 +6,9 @@ import random
 import socket
 from collections.abc import Sequence
 
+from orchestrator.link import Credentials
 from orchestrator.prefixes import name_prefixes
-from orchestrator.replica import Admit, Credentials, Replica
+from orchestrator.replica import Admit, Replica
 from specserve.errors import SetupError
 from specserve.rpc.channel import join_address
 

@@ -60,7 +60,7 @@ class _Session:
             context.cache_scope = b"" if self._sent else self._scope
             request.context.CopyFrom(context)
             try:
-                response = await replica.call(method, request, timeout)
+                response = await replica.link.call(method, request, timeout)
             except UnknownSession:
                 self._sent, attempts = 0, attempts + 1
                 if attempts > _MOST_RESENDS:
@@ -166,11 +166,13 @@ async def _wait_until_well(draft: Replica) -> None:
     while True:
         await asyncio.sleep(pause)
         with contextlib.suppress(SpecserveError):
-            await draft.call("Propose", v1.ProposeRequest(context=context), _PROPOSE_SECONDS)
+            await draft.link.call("Propose", v1.ProposeRequest(context=context), _PROPOSE_SECONDS)
             draft.spawn(_release(draft, context.session_id))
             return
 
 
 async def _release(replica: Replica, session_id: str) -> None:
     with contextlib.suppress(SpecserveError):
-        await replica.call("Release", v1.ReleaseRequest(session_id=session_id), _RELEASE_SECONDS)
+        await replica.link.call(
+            "Release", v1.ReleaseRequest(session_id=session_id), _RELEASE_SECONDS
+        )

@@ -53,8 +53,8 @@ def draft(**given: Any) -> None:
 @flag("--service-tls-key", type=FILE, help="Its key.")
 def orchestrator(**given: Any) -> None:
     """Answer clients over gRPC and HTTP, using drafts and targets."""
+    from orchestrator.link import Credentials
     from orchestrator.main import OrchestratorSettings, run
-    from orchestrator.replica import Credentials
 
     if not flags.split(given["targets"]):
         raise click.BadParameter("name at least one", param_hint="--targets")

@@ -9,7 +9,7 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from orchestrator.replica import Credentials
+from orchestrator.link import Credentials
 from specserve import v1
 from specserve.errors import InvalidRequest, SetupError, Unauthenticated, Unavailable
 from specserve.rpc.logs import JsonFormatter

@@ -92,8 +92,7 @@ def _encode_step(typer: Any, source: Any, base: Any, out: Any) -> Any:
         source, out = (builder.inttoptr(values[index], I8.as_pointer()) for index in (0, 2))
         left, right = (tile.load(builder, _BYTES, source, offset) for offset in (0, 64))
         low, high = (_shuffle(builder, left, right, [2 * w + b for w in _ORDER]) for b in (0, 1))
-        base = builder.insert_element(_BYTES(None), builder.trunc(values[1], I8), I32(0))
-        base = _shuffle(builder, base, base, [0] * _WEIGHTS)
+        base = tile.splat(builder, builder.trunc(values[1], I8), _WEIGHTS)
         magnitudes = builder.sub(builder.and_(high, _BYTES(0x7F)), base)
         codes = builder.or_(magnitudes, builder.shl(builder.lshr(high, _BYTES(7)), _BYTES(3)))
         first, second = (_shuffle(builder, codes, codes, [*range(at, at + 32)]) for at in (0, 32))
@@ -117,12 +116,15 @@ def _lowest_magnitude(weights: Any) -> int:
 
 
 @numba.njit(cache=True)
-def _encode(panels: int, count: int, steps: int, out: int, blocks_bytes: int) -> int:
-    """Returns how many steps escape. If `blocks_bytes` is 0, it only counts, in one step's room."""
+def _encode(panels: int, count: int, steps: int, block: int, out: int, blocks_bytes: int) -> int:
+    """Returns how many steps escape. If `blocks_bytes` is 0, it only counts, in one step's room.
+
+    `block` is an argument because Numba's cache would not notice a change to `tile.BLOCK_STEPS`.
+    """
     escapes, offset, advance = 0, 0, int(blocks_bytes > 0)
     for panel in range(count):
-        for first in range(0, steps, tile.BLOCK_STEPS):
-            start, length = panel * steps + first, min(tile.BLOCK_STEPS, steps - first)
+        for first in range(0, steps, block):
+            start, length = panel * steps + first, min(block, steps - first)
             base = _lowest_magnitude(halves(panels + start * _WHOLE_BYTES, length * _WEIGHTS))
             table = integers(out + offset, _TABLE_BYTES // 8)
             for index in range(len(table)):  # 8 magnitudes to a word; odd words are negative
@@ -145,10 +147,10 @@ def _encode(panels: int, count: int, steps: int, out: int, blocks_bytes: int) ->
 def compress(panels: Tensor) -> Tensor | None:
     """`panels` is [panels, steps, 32] pairs. None if its weights are not of the usual kind."""
     (count, steps, _), room = panels.shape, allocate((_WHOLE_BYTES,), torch.uint8)
-    escapes = _encode(panels.data_ptr(), count, steps, room.data_ptr(), 0)
+    escapes = _encode(panels.data_ptr(), count, steps, tile.BLOCK_STEPS, room.data_ptr(), 0)
     if escapes > _MOST_ESCAPES * count * steps:
         return None
     blocks_bytes = count * (steps * _STEP_BYTES + -(-steps // tile.BLOCK_STEPS) * _TABLE_BYTES)
     out = allocate((blocks_bytes + escapes * _WHOLE_BYTES,), torch.uint8)
-    _encode(panels.data_ptr(), count, steps, out.data_ptr(), blocks_bytes)
+    _encode(panels.data_ptr(), count, steps, tile.BLOCK_STEPS, out.data_ptr(), blocks_bytes)
     return out

@@ -37,9 +37,9 @@ def prefetch(builder: Any, address: Any) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
-def _splat(builder: Any, value: Any) -> Any:
-    vector = builder.insert_element(ir.VectorType(value.type, HALF)(None), value, I32(0))
-    return builder.shuffle_vector(vector, vector, WORDS(None))
+def splat(builder: Any, value: Any, lanes: int = HALF) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, lanes)(None))
 
 
 class Float32:
@@ -130,7 +130,7 @@ class Int8Pairs(Float32):
         return WORDS(None)
 
     def end(self, builder: Any, total: Any, previous: Any, row: Any) -> Any:
-        scale = _splat(builder, load(builder, F32, row, -4))
+        scale = splat(builder, load(builder, F32, row, -4))
         return super().add_product(builder, previous, builder.sitofp(total, FLOATS), scale)
 
 
@@ -158,7 +158,7 @@ def _build_loop(builder: Any, form: Float32, rows: int, values: list[Any]) -> No
             prefetch(builder, builder.gep(advance(ahead, loop.index, ahead_step), [within]))
         weights = read(advance(panel, loop.index, I64(form.step_bytes)))
         for row, start in enumerate(row_starts):
-            value = _splat(builder, load(builder, I32, advance(start, loop.index, I64(4))))
+            value = splat(builder, load(builder, I32, advance(start, loop.index, I64(4))))
             for half in (0, 1):
                 cell = sums[row, half]
                 total = form.add_product(builder, builder.load(cell), weights[half], value)
