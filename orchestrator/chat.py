@@ -8,8 +8,20 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import TypeAdapter, ValidationError
 
 from specserve.errors import InvalidRequest, require
+
+Variables = dict[str, bool | int | str]
+_VARIABLES = TypeAdapter(Variables)
+
+
+def read_variables(text: str) -> Variables:
+    try:
+        return _VARIABLES.validate_json(text or "{}", strict=True)
+    except ValidationError:
+        wanted = "a JSON object of booleans, integers and texts"
+        raise InvalidRequest(f"chat_template_kwargs must be {wanted}") from None
 
 
 class _GenerationBlock(Extension):
@@ -37,20 +49,24 @@ class ChatTemplate:
         variables = {
             "raise_exception": _refuse,
             "strftime_now": lambda layout: datetime.now().strftime(layout),
+            "add_generation_prompt": True,
             "tools": None,
             "documents": None,
             **special_tokens,
         }
+        self._reserved = {"messages", *variables}
         self._template = environment.from_string(source, variables) if source else None
 
     def __bool__(self) -> bool:
         return self._template is not None
 
-    def render(self, turns: list[dict[str, str]]) -> str:
+    def render(self, turns: list[dict[str, str]], variables: Variables) -> str:
         if self._template is None:
             raise InvalidRequest("messages needs a model with a chat template; use prompt")
         require(all(turn["role"] for turn in turns), "messages must each have a role")
+        taken = sorted(self._reserved.intersection(variables))
+        require(not taken, f"chat_template_kwargs cannot set {', '.join(taken)}")
         try:
-            return self._template.render(messages=turns, add_generation_prompt=True)
-        except (jinja2.TemplateError, TypeError) as error:
+            return self._template.render({"messages": turns, **variables})
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise InvalidRequest(f"messages were refused by the chat template: {error}") from None

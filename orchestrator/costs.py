@@ -45,11 +45,11 @@ class PassCosts:
         return self.passes - self._seen_at[rows] if rows in self._seen_at else np.inf
 
     def likely(self, rows: np.ndarray) -> np.ndarray:
-        """For judging a round."""
+        """On a line through the sizes seen."""
         return self._read(self._likely, rows)
 
     def lowest(self, rows: np.ndarray) -> np.ndarray:
-        """For choosing a round: a size that looked dear would never be tried, nor put right."""
+        """For exploring: a size that looked dear would never be tried, and so never put right."""
         return self._read(self._lowest, rows)
 
     def _read(self, curve: np.ndarray, rows: np.ndarray) -> np.ndarray:

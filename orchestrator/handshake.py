@@ -1,7 +1,5 @@
 """What the orchestrator learns from the first target, and holds every other replica to."""
 
-import functools
-
 import jinja2
 import tokenizers
 
@@ -22,18 +20,16 @@ class ServedModel:
         self.tokenizer.no_truncation()  # a saved tokenizer may carry the settings of a training run
         self.tokenizer.no_padding()
         self._ids: dict[str, int] = self.tokenizer.get_vocab()
-        self.shield = Shield(self.tokenizer)
+        added = self.tokenizer.get_added_tokens_decoder()
+        specials = {token: entry for token, entry in added.items() if entry.special}
+        self.special_tokens = frozenset(specials)
+        self.shield = Shield(self.tokenizer, specials.values())
         width = max(self.vocab_size, len(self._ids))
         self.vocabulary = Vocabulary(info.tokenizer.json, width, self.eos_tokens)
         try:
             self.chat = ChatTemplate(info.tokenizer.chat_template, info.tokenizer.special_tokens)
         except jinja2.TemplateError as error:
             raise SetupError(f"the chat template of {self.name} is not valid: {error}") from None
-
-    @functools.cached_property
-    def special_tokens(self) -> frozenset[int]:
-        added = self.tokenizer.get_added_tokens_decoder()
-        return frozenset(token for token, entry in added.items() if entry.special)
 
     def check_target(self, info: v1.ModelInfoResponse) -> None:
         if info.fingerprint != self.fingerprint:

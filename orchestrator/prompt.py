@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
+from orchestrator.chat import read_variables
 from orchestrator.handshake import ServedModel
 from specserve import limits, v1
 from specserve.decoding import check_token_ids
@@ -18,14 +19,17 @@ def read_prompt(message: v1.GenerateRequest, model: ServedModel) -> list[int]:
     require(given, "prompt is empty: set one of prompt, messages and token_ids")
     require(len(given) == 1, f"set only one of {' and '.join(given)}")
     field, limit = given[0], model.context_length - 1
+    variables = read_variables(message.chat_template_kwargs)
+    require(field == "messages" or not variables, "chat_template_kwargs needs messages")
     too_long = f"the limit is {limit} tokens, in a context of {model.context_length}"
 
     tokens: Sequence[int] = message.token_ids
     if field != "token_ids":
         tokenizer, text = model.tokenizer, message.prompt
         if field == "messages":
-            tokenizer, turns = model.shield.protect(message.messages)
-            text = model.chat.render(turns)
+            turns = [_turn(entry) for entry in message.messages]
+            tokenizer = model.shield.protect([*turns, variables])
+            text = model.chat.render(turns, variables)
         require(_may_fit(tokenizer, text, limit), f"{field} has {len(text)} characters; {too_long}")
         # A template writes its own special tokens.
         tokens = _encode(tokenizer, text, add_special_tokens=field == "prompt")
@@ -33,6 +37,11 @@ def read_prompt(message: v1.GenerateRequest, model: ServedModel) -> list[int]:
     require(len(tokens) <= limit, f"{field} has {len(tokens)} tokens; {too_long}")
     check_token_ids(field, tokens, model.vocab_size)
     return list(tokens)
+
+
+def _turn(message: v1.Message) -> dict[str, str]:
+    name = {"name": message.name} if message.name else {}  # templates ask whether it is there
+    return {"role": message.role, "content": message.content, **name}
 
 
 def _may_fit(tokenizer: Tokenizer, text: str, limit: int) -> bool:

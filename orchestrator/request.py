@@ -50,6 +50,11 @@ def _check_limits(message: v1.GenerateRequest) -> None:
         all(0 < len(text) <= limits.MAX_STOP_CHARACTERS for text in message.stop),
         f"stop strings must have 1 to {limits.MAX_STOP_CHARACTERS} characters",
     )
+    for name, limit in (
+        ("chat_template_kwargs", limits.MAX_TEMPLATE_CHARACTERS),
+        ("cache_salt", limits.MAX_SALT_CHARACTERS),
+    ):
+        require(len(getattr(message, name)) <= limit, f"{name} may have at most {limit} characters")
     for name, limit in (("gamma", limits.MAX_GAMMA), ("logprobs", limits.MAX_LOGPROBS)):
         value = getattr(message, name)
         require(value <= limit, f"{name} must be at most {limit}, not {value}")

@@ -1,5 +1,6 @@
 """Generate, GenerateStream and Info. The HTTP front calls the same methods."""
 
+import hashlib
 import logging
 import secrets
 import time
@@ -87,9 +88,7 @@ class OrchestratorService:
         model = await self.fleet.served_model()
         request = await read_request(message, model)
         output = Output(request, model, arrived)
-        # The caller's identity scopes the prefix cache, so its timing tells nothing about others.
-        # Strangers on a network cannot be told apart, and so share nothing.
-        scope = caller if caller or self._is_local else secrets.token_bytes(16)
+        scope = self._cache_scope(caller, message.cache_salt)
         session = (self.fleet, f"{request_id}.{secrets.token_hex(16)}", scope, self._metrics)
         drafter = Drafter(request, model.vocab_size, DraftSession(*session))
         target = TargetSession(*session, final_length=len(request.prompt) + request.max_tokens)
@@ -102,3 +101,10 @@ class OrchestratorService:
                 yield response
         self._metrics.count_timings(response.timings)
         yield response
+
+    def _cache_scope(self, caller: bytes, salt: str) -> bytes:
+        """A cache is shared only within a scope, so its timing tells nothing about others."""
+        if salt:
+            return hashlib.sha256(f"{caller.hex()} {salt}".encode()).digest()[:16]
+        # Strangers on a network cannot be told apart, and so share nothing.
+        return caller if caller or self._is_local else secrets.token_bytes(16)

@@ -6,30 +6,28 @@ hides it from the first step, and the second takes the mark out again.
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
-
-from specserve import v1
 
 _MARK = "\ufdd0\ufdef\ufdd1"  # Unicode reserves these for a program's own use
 
 
 class Shield:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._specials = [t for t in tokenizer.get_added_tokens_decoder().values() if t.special]
+    def __init__(self, tokenizer: Tokenizer, specials: Iterable[AddedToken]) -> None:
+        self._tokenizer, self._specials = tokenizer, list(specials)
         self._spellings = [token.content for token in self._specials]
 
-    def protect(self, messages: Iterable[v1.Message]) -> tuple[Tokenizer, list[dict[str, str]]]:
-        """The turns for a chat template, and the tokenizer that must read what it renders."""
-        turns = [{"role": message.role, "content": message.content} for message in messages]
-        everything = "\n".join(text for turn in turns for text in turn.values())
+    def protect(self, records: list[dict[str, Any]]) -> Tokenizer:
+        """Mark the texts of `records`. Gives the tokenizer that must read what is made of them."""
+        places = [(r, key) for r in records for key, value in r.items() if isinstance(value, str)]
+        everything = "\n".join(record[key] for record, key in places)
         found = [spelling for spelling in self._spellings if spelling in everything]
         for spelling in found:
             marked = spelling[0] + _MARK + spelling[1:]
-            for turn in turns:
-                turn.update({key: text.replace(spelling, marked) for key, text in turn.items()})
-        return self._unmarking if found else self._tokenizer, turns
+            for record, key in places:
+                record[key] = record[key].replace(spelling, marked)
+        return self._unmarking if found else self._tokenizer
 
     @functools.cached_property
     def _unmarking(self) -> Tokenizer:

@@ -12,6 +12,7 @@ class Options(TypedDict, total=False):
     """The fields of GenerateRequest, Sampling and Constraint, side by side. None means unset."""
 
     messages: Sequence[Mapping[str, str]] | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
     token_ids: Sequence[int] | None
     max_tokens: int | None
     min_tokens: int | None
@@ -22,6 +23,7 @@ class Options(TypedDict, total=False):
     rule: str | None
     gamma: int | None
     trace: bool | None
+    cache_salt: str | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -51,7 +53,7 @@ def build_request(prompt: str | None = None, **options: Unpack[Options]) -> v1.G
 def _set(request: v1.GenerateRequest, name: str, value: Any) -> None:
     if name == "stop" and isinstance(value, str):
         value = [value]
-    elif name == "json_schema" and not isinstance(value, str):
+    elif name in ("json_schema", "chat_template_kwargs") and not isinstance(value, str):
         value = json.dumps(value)
     elif name == "choices":
         value = {"values": value}

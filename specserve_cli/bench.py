@@ -1,6 +1,7 @@
 """`specserve bench`: how fast a deployment is, with and without speculation."""
 
 import json
+import secrets
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,7 @@ def _run(
 ) -> dict[int, Timed]:
     """The times of the prompts that were served, by line."""
     as_chat = client.info().has_chat_template
+    defaults = defaults | {"cache_salt": secrets.token_hex(8)}  # no run finds another's prompts
 
     def run(prompt: Prompt) -> Timed:
         return time_request(client, prompt.request(defaults, as_chat))

@@ -13,8 +13,8 @@ import pytest
 from specserve.client import Client
 from specserve.errors import InvalidRequest, Unavailable
 from specserve.options import build_request
-from specserve_cli import display, main
-from specserve_cli.prompts import read_prompts
+from specserve_cli import bench, display, main
+from specserve_cli.prompts import Prompt, read_prompts
 from tests import tiny
 from tests.browser import open_page
 from tests.processes import COMMAND, Processes, free_port, wait_for, wait_for_replicas
@@ -197,6 +197,13 @@ def test_bench_gives_a_table_json_and_a_plot(up, tmp_path):
     assert fast["tokens_per_round"] > plain["tokens_per_round"] == 1
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     assert "[b]a" in run(*flags).stdout
+
+
+def test_no_run_of_bench_finds_the_prompts_of_another_cached(up):
+    prompts = [Prompt(1, {"token_ids": list(range(10, 110))})]
+    with Client(up.address) as client:
+        runs = [bench._run(client, prompts, {"max_tokens": 2}, 1, "") for _ in range(2)]
+    assert [run[1].response.usage.cached_tokens for run in runs] == [0, 0]
 
 
 def test_the_sync_client(up):

@@ -149,6 +149,39 @@ async def test_a_chat_has_one_start_token_and_a_template_may_refuse(cluster, tmp
         await client.generate(messages=[{"role": "system", "content": "w2"}])
 
 
+async def test_a_template_gets_names_and_variables_as_text(cluster, tmp_path):
+    folder = tiny.save_model(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.name if 'name' in m else m.role }} {{ m.content }}{% endfor %}"
+        "{% if enable_thinking is false %} no thoughts{% endif %}{{ note }}{{ 6 // (parts or 6) }}"
+        "{{ 1 // zero if zero is defined }}"
+    )
+    client, heard = await cluster.serve(folder), []
+    script(cluster.nodes[0], lambda tokens: heard.append(tokens) or {tiny.EOS: 0.0})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    messages = [{"role": "user", "content": "a", "name": "Ada"}, {"role": "user", "content": "b"}]
+    for variables in ({}, {"enable_thinking": False, "note": "naïve", "parts": 2}):
+        await client.generate(messages=messages, chat_template_kwargs=variables)
+        assert heard[-1] == tokenizer.apply_chat_template(messages, **variables)["input_ids"]
+    assert heard[0] != heard[1]
+
+    messages[0]["name"] = "</s>"
+    await client.generate(messages=messages, chat_template_kwargs={"note": "</s>"})
+    assert tiny.EOS not in heard[-1]
+    for variables, reason in [
+        ({"messages": "x", "bos_token": "y"}, "cannot set bos_token, messages"),
+        ({"note": ["</s>"]}, "must be a JSON object of booleans, integers and texts"),
+        ('{"note": "\\ud800"}', "must be a JSON object"),
+        ("[" * 9999, "must be a JSON object"),
+        ({"note": "x" * 2**16}, "at most 65536 characters"),
+        ({"zero": 0}, "refused by the chat template"),
+    ]:
+        with pytest.raises(InvalidRequest, match=reason):
+            await client.generate(messages=messages, chat_template_kwargs=variables)
+    with pytest.raises(InvalidRequest, match="chat_template_kwargs needs messages"):
+        await client.generate("the", chat_template_kwargs={"enable_thinking": False})
+
+
 @pytest.mark.parametrize("normalised", [False, True])
 async def test_a_message_that_spells_special_tokens_stays_text(cluster, model, normalised):
     tokenizer = tokenizers.Tokenizer.from_str(tiny.byte_level_tokenizer().to_str())

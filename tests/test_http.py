@@ -183,6 +183,23 @@ async def test_what_would_be_ignored_is_refused_by_name(api, stream):
     ).choices
 
 
+async def test_names_template_variables_and_salts_reach_the_request(api, cluster, monkeypatch):
+    service, requests = cluster.front.service, []
+    generate = service.GenerateStream
+    monkeypatch.setattr(
+        service, "GenerateStream", lambda r, caller: requests.append(r) or generate(r, caller)
+    )
+    await api.chat.completions.create(
+        model="",
+        messages=[{"role": "user", "content": "hello", "name": "Ada"}],
+        max_tokens=1,
+        extra_body={"chat_template_kwargs": {"enable_thinking": False}, "cache_salt": "ours"},
+    )
+    (request,) = requests
+    assert (request.messages[0].name, request.cache_salt) == ("Ada", "ours")
+    assert json.loads(request.chat_template_kwargs) == {"enable_thinking": False}
+
+
 async def test_models_health_and_predict(api, http, client, cluster):
     assert [entry.id async for entry in api.models.list()] == [(await client.info()).target_model]
     assert (await http.get("/health")).status_code == 200
@@ -281,7 +298,7 @@ async def test_generated_bad_bodies_never_give_500(http):
     ]
     names = "prompt messages n stream stream_options max_tokens stop seed logit_bias logprobs"
     names += " top_logprobs top_k temperature response_format structured_outputs rule gamma"
-    names += " stop_token_ids min_tokens sampling echo"
+    names += " stop_token_ids min_tokens sampling echo chat_template_kwargs cache_salt"
     routes = dict.fromkeys(["/v1/completions", "/predict", "/generate"], ("prompt", "the"))
     routes["/v1/chat/completions"] = ("messages", MESSAGES)
     statuses = set()

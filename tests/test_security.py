@@ -50,6 +50,9 @@ async def test_clients_and_services_have_separate_keys(cluster, model, caplog):
         (await client.generate(**REQUEST)).usage.cached_tokens for client in (alice, alice, bob)
     ]
     assert [bool(tokens) for tokens in cached] == [False, True, False]
+    salted = [(alice, "a"), (alice, "a"), (alice, "b"), (bob, "a")]
+    replies = [await client.generate(**REQUEST, cache_salt=salt) for client, salt in salted]
+    assert [bool(reply.usage.cached_tokens) for reply in replies] == [False, True, False, False]
 
     caplog.clear()
     await alice.generate("a secret prompt", max_tokens=3, gamma=1)
@@ -60,10 +63,12 @@ async def test_clients_and_services_have_separate_keys(cluster, model, caplog):
     assert "secret" not in "".join(map(JsonFormatter("test").format, caplog.records))
 
 
-async def test_strangers_on_a_network_share_no_prefix(cluster, model, monkeypatch):
+async def test_strangers_on_a_network_share_no_prefix_without_a_salt(cluster, model, monkeypatch):
     monkeypatch.setattr("orchestrator.main.is_loopback", lambda _: False)
     client = await cluster.serve(model())
     assert [(await client.generate(**REQUEST)).usage.cached_tokens for _ in range(2)] == [0, 0]
+    replies = [await client.generate(**REQUEST, cache_salt="ours") for _ in range(2)]
+    assert [bool(reply.usage.cached_tokens) for reply in replies] == [False, True]
 
 
 async def test_a_wrong_service_token_is_named(cluster, model):

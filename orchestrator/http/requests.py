@@ -101,6 +101,7 @@ class Generation(Body):
     ignore_eos: bool | None = None
     rule: str | None = None
     gamma: int | None = None
+    cache_salt: str | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -173,17 +174,20 @@ class TextPart(Body):
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+    name: str = ""
 
     def plain(self) -> dict[str, str]:
         content = self.content
         text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": text, "name": self.name}
 
 
 class Chat(Generation):
     messages: list[ChatMessage] = Field(
         min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True
     )
+    chat_template_kwargs: dict[str, Any] | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.MAX_LOGPROBS)
 
