@@ -1,4 +1,4 @@
-"""The real planner and proposer, against simulated models with the costs of real machines."""
+"""The real planner and proposer, against simulated models. The GPU's costs are assumptions."""
 
 import functools
 import math
@@ -77,8 +77,7 @@ class Simulation:
 
     def __init__(self, machine, useless=False, noise=0.0, seed=0, cached=False):
         """With `cached`, the target has read the prompts before, and the draft has not."""
-        self.cached = cached
-        self.machine, self.useless, self.noise = machine, useless, noise
+        self.machine, self.useless, self.noise, self.cached = machine, useless, noise, cached
         self.planner, self.proposer = Planner(), Proposer(machine.steps_ahead)
         self.planner.observe_info(v1.ModelInfoResponse(single_row_ms=machine.verify_ms(1)))
         self.rng, self.sizes = random.Random(seed), []
@@ -86,9 +85,8 @@ class Simulation:
     def speedup(self, load=1, length=2500, prompt=0, requests=None, gamma=None):
         """Over plain decoding. `load` clients start at once, and send `requests` between them."""
         work = (load, length, prompt, requests or load)
-        return Simulation(self.machine, cached=self.cached)._time(*work, gamma=0) / self._time(
-            *work, gamma
-        )
+        plain = Simulation(self.machine, cached=self.cached)
+        return plain._time(*work, gamma=0) / self._time(*work, gamma)
 
     def _time(self, load, length, prompt, requests, gamma):
         streams, elapsed = [], 0.0

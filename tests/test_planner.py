@@ -60,6 +60,11 @@ def test_a_first_burst_does_not_have_the_draft_read_every_prompt(load, prompt, c
     assert statistics.mean(s.speedup(load, 64, prompt) for s in simulations) > 0.95
 
 
+@pytest.mark.parametrize(("load", "least"), [(2, 1.3), (4, 1.03), (8, 0.95), (16, 0.95)])
+def test_clients_that_keep_asking_gain_or_lose_little(load, least):
+    assert Simulation(CROWDED, noise=0.05).speedup(load, 64, 50, requests=8 * load) > least
+
+
 def test_a_target_that_is_always_busy_still_speculates():
     """No pass is ever as small as a plain one would be."""
     simulation = Simulation(GPU, noise=0.05)
