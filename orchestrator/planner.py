@@ -46,7 +46,7 @@ class Planner:
         if not len(could_pay):
             return None
         if (odds := self._odds.get(load.bit_length())) is None:
-            odds = self._odds[load.bit_length()] = self._first_odds(load)
+            odds = self._odds[load.bit_length()] = _first_odds(load, times)
         is_new = unread > _USUAL_UNREAD
         catch_up_ms = is_new * unread * self._catch_up_ms_per_token
         if not odds.admit(plain_ms / load, remaining, catch_up_ms, is_new):
@@ -85,12 +85,9 @@ class Planner:
             most = 1.3 * self._catch_up_ms_per_token or np.inf
             self._catch_up_ms_per_token = min(ms / tokens, most)
 
-    def _first_odds(self, load: int) -> Odds:
-        """Those of the best short chain from a fair draft."""
-        plain_ms = self.verify_ms(load, 0)
-        speedups = (
-            sum(_FAIR_ACCEPTANCE**depth for depth in range(nodes + 1))
-            / (self.verify_ms(load, nodes) / plain_ms + _FAIR_DRAFT_COST)
-            for nodes in range(1, 8)
-        )
-        return Odds(load, min(max(speedups), 1.5), _FAIR_DRAFT_COST * plain_ms / load)
+
+def _first_odds(load: int, times: np.ndarray) -> Odds:
+    """Those of the best short chain from a fair draft. `times` are of a round, by its nodes."""
+    tokens = 1 + np.cumsum(_FAIR_ACCEPTANCE ** _NODES[1:8])
+    speedup = float(np.max(tokens / (times[1:8] / times[0] + _FAIR_DRAFT_COST)))
+    return Odds(load, min(speedup, 1.5), _FAIR_DRAFT_COST * times[0] / load)
