@@ -20,12 +20,7 @@ class PassCosts:
         self._seen_at: dict[int, int] = {}
         self.passes = 0
         self._level = 1.0
-        self._assumed: dict[int, deque[float]] = {}
         self._likely = self._lowest = np.zeros(MAX_ROWS + 1)
-
-    def assume_single_row(self, ms: float) -> None:
-        """A busy target makes no small pass, which alone shows how little a plain round saves."""
-        self._assumed = {1: deque([ms])} if ms > 0 else {}
 
     def observe(self, rows: int, ms: float) -> None:
         if not (0 < rows <= MAX_ROWS and ms > 0):
@@ -45,7 +40,7 @@ class PassCosts:
         return self.passes - self._seen_at[rows] if rows in self._seen_at else np.inf
 
     def likely(self, rows: np.ndarray) -> np.ndarray:
-        """On a line through the sizes seen."""
+        """On a line through the sizes seen, which is level below the smallest."""
         return self._read(self._likely, rows)
 
     def lowest(self, rows: np.ndarray) -> np.ndarray:
@@ -60,7 +55,7 @@ class PassCosts:
     def _refit(self) -> None:
         for rows in [r for r, at in self._seen_at.items() if self.passes - at > _FORGET_AFTER]:
             del self._samples[rows], self._seen_at[rows]
-        known = sorted((self._assumed | self._samples).items())
+        known = sorted(self._samples.items())
         sizes = np.array([rows for rows, _ in known])
         times = np.array([min(samples) for _, samples in known])
         doubts = np.array([_DOUBT / len(samples) ** 2 for _, samples in known])

@@ -59,9 +59,6 @@ class Planner:
         """The target's time if each request sent this many nodes."""
         return float(self._costs.likely(load * (_NODES[nodes] + 1))) + self._trip_ms
 
-    def observe_info(self, info: v1.ModelInfoResponse) -> None:
-        self._costs.assume_single_row(info.single_row_ms)
-
     def observe_verify(self, verdict: v1.VerifyResponse, call_ms: float) -> None:
         last_pass = verdict.last_pass
         if last_pass != self._last_pass:  # each request of a batch reports the same pass

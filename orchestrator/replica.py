@@ -104,7 +104,6 @@ class Replica:
             return False
         info.ClearField("tokenizer")
         self.info, self.refusal = v1.ModelInfoResponse.FromString(info.SerializeToString()), None
-        self.planner.observe_info(info)
         return True
 
     def _refuse(self, error: Exception) -> None:

@@ -79,7 +79,6 @@ class Simulation:
         """With `cached`, the target has read the prompts before, and the draft has not."""
         self.machine, self.useless, self.noise, self.cached = machine, useless, noise, cached
         self.planner, self.proposer = Planner(), Proposer(machine.steps_ahead)
-        self.planner.observe_info(v1.ModelInfoResponse(single_row_ms=machine.verify_ms(1)))
         self.rng, self.sizes = random.Random(seed), []
 
     def speedup(self, load=1, length=2500, prompt=0, requests=None, gamma=None):

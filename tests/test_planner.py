@@ -4,11 +4,11 @@ import asyncio
 import random
 import statistics
 
+import numpy as np
 import pytest
 
-from orchestrator.planner import Planner
+from orchestrator.costs import PassCosts
 from orchestrator.turns import Turns
-from specserve import v1
 from tests.simulation import CROWDED, FAR_DRAFT, GPU, SMOOTH, STEPPED, Simulation
 
 
@@ -65,15 +65,19 @@ def test_clients_that_keep_asking_gain_or_lose_little(load, least):
     assert Simulation(CROWDED, noise=0.05).speedup(load, 64, 50, requests=8 * load) > least
 
 
+def test_a_useless_draft_reads_few_of_a_first_burst_of_long_prompts():
+    assert Simulation(CROWDED, useless=True).speedup(8, 64, prompt=400) > 0.97
+
+
 def test_a_target_that_is_always_busy_still_speculates():
-    """No pass is ever as small as a plain one would be."""
+    """After the first few, no pass is as small as a plain one would be."""
     simulation = Simulation(GPU, noise=0.05)
     assert simulation.speedup(16, 64, prompt=50) > 1.25
     assert simulation.speedup(16, 3000) > 1.4
 
 
 def test_a_draft_queues_no_steps_before_it_has_timed_one():
-    assert Simulation(GPU).speedup(length=10) > 1
+    assert Simulation(GPU).speedup(length=10, prompt=50) > 1
 
 
 @pytest.mark.parametrize(("load", "expected"), [(1, 2), (4, 1.4)])
@@ -85,18 +89,14 @@ def test_speculation_comes_back_when_it_pays_again(load, expected):
     assert simulation.speedup(load, length=600) > expected
 
 
-def test_the_draft_is_never_sent_a_price_that_it_would_refuse():
-    rng, planned = random.Random(0), 0
+def test_more_rows_never_seem_cheaper():
+    """The draft would refuse a negative price, and the request would lose its draft."""
+    rng, sizes = random.Random(0), np.arange(1, 200)
     for _ in range(300):
-        planner = Planner()
+        costs = PassCosts()
         for rows in rng.choices(range(1, 30), k=5):
-            report = v1.Pass(rows=rows, model_ms=rng.uniform(40, 50))
-            planner.observe_verify(v1.VerifyResponse(last_pass=report), 0)
-        for load in range(2, 9):
-            if prices := planner.plan(load, unread=0, remaining=100):
-                assert min(prices.nodes) >= 0
-                planned += 1
-    assert planned > 1000
+            costs.observe(rows, rng.uniform(40, 50))
+        assert np.diff([costs.lowest(sizes), costs.likely(sizes)]).min() >= 0
 
 
 async def test_a_target_takes_turns_with_a_draft_on_its_cores():

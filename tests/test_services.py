@@ -41,7 +41,6 @@ def verify(keep, append, **fields):
 
 async def test_verify_rollback_and_release(cluster, model):
     target = v1.TargetStub(await open_channel(cluster, (await cluster.target(model())).address))
-    assert (await target.Info(v1.ModelInfoRequest())).single_row_ms > 0
     a, b, c, d = tiny.reference_greedy(model(), PROMPT, 4)
     tree = v1.Proposal(tokens=[a + 1, a, b, b + 1], parents=[-1, -1, 1, 1])
     for _ in range(2):  # a call is safe to repeat

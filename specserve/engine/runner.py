@@ -88,8 +88,8 @@ class Runner:
 
         return forward
 
-    def warm_up(self, rows: int = 2, sampling: v1.Sampling | None = None) -> float:
-        """Compile kernels and touch memory, by a pass that no request waits for. Gives its ms."""
+    def warm_up(self, rows: int = 2, sampling: v1.Sampling | None = None) -> None:
+        """Run a pass that no request waits for, to compile kernels and touch their memory."""
         decoding = read_decoding(v1.Decoding(sampling=sampling), 1)
         size = min(rows, self.context_length, limits.MAX_TREE_NODES)
         sequences = [self.new_sequence(b"warm-up") for _ in range(rows // size)]
@@ -99,11 +99,9 @@ class Runner:
                 sequence.tree.add(0, node - 1)
             sequence.reserve(size - 1)
         spans = [Span(sequence, size, size) for sequence in sequences]
-        draws = [Draw(sequence, Query(decoding, size)) for sequence in sequences]
-        report = self.run(spans, draws)[0].last_pass
+        self.run(spans, [Draw(sequence, Query(decoding, size)) for sequence in sequences])
         for sequence in sequences:
             sequence.release()
-        return report.model_ms + report.sampling_ms
 
     def _record(self, shape: Shape) -> Callable[[], None]:
         logits = self._logits[: shape.outputs]

@@ -35,7 +35,6 @@ class ModelService:
         cache_bytes = None if settings.cache_gb is None else int(settings.cache_gb * 2**30)
         self.runner = open_runner(self.loaded, self.ops, cache_bytes)
         self.runner.warm_up()
-        self._single_row_ms = min(self.runner.warm_up(rows=1) for _ in range(2))
         # A request can do without a draft, so it never queues for one's cache.
         self.batcher = Batcher(self.runner, settings.session_ttl, queues_for_cache=not as_draft)
 
@@ -84,5 +83,4 @@ class ModelService:
             cache_tokens=pool.count * pool.page_size,
             hardware_id=self.ops.hardware_id,
             config=loaded.config,
-            single_row_ms=self._single_row_ms,
         )

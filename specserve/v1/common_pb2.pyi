@@ -116,7 +116,7 @@ class ModelInfoRequest(_message.Message):
     def __init__(self, include_tokenizer: bool = ...) -> None: ...
 
 class ModelInfoResponse(_message.Message):
-    __slots__ = ("model", "fingerprint", "vocab_size", "context_length", "eos_token_ids", "tokenizer", "device", "dtype", "sessions", "cache_tokens_used", "cache_tokens", "hardware_id", "config", "single_row_ms")
+    __slots__ = ("model", "fingerprint", "vocab_size", "context_length", "eos_token_ids", "tokenizer", "device", "dtype", "sessions", "cache_tokens_used", "cache_tokens", "hardware_id", "config")
     class ConfigEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -137,7 +137,6 @@ class ModelInfoResponse(_message.Message):
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HARDWARE_ID_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
-    SINGLE_ROW_MS_FIELD_NUMBER: _ClassVar[int]
     model: str
     fingerprint: str
     vocab_size: int
@@ -151,8 +150,7 @@ class ModelInfoResponse(_message.Message):
     cache_tokens: int
     hardware_id: str
     config: _containers.ScalarMap[str, str]
-    single_row_ms: float
-    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer: _Optional[_Union[Tokenizer, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., sessions: _Optional[int] = ..., cache_tokens_used: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., hardware_id: _Optional[str] = ..., config: _Optional[_Mapping[str, str]] = ..., single_row_ms: _Optional[float] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer: _Optional[_Union[Tokenizer, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., sessions: _Optional[int] = ..., cache_tokens_used: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., hardware_id: _Optional[str] = ..., config: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Tokenizer(_message.Message):
     __slots__ = ("json", "chat_template", "special_tokens")
