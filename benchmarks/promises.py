@@ -19,6 +19,7 @@ from benchmarks.peers import GREEDY, RATE, TOTAL, at_once, rates, take_turns
 from benchmarks.workload import Workload, chat, tokenizer
 from specserve_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
 from specserve_cli.measure import summarise
+from tests.processes import wait_for_replicas
 
 FULL_LENGTH = GREEDY | {"ignore_eos": True}
 SCHEMA = {
@@ -61,7 +62,7 @@ def new_draft_and_orchestrator(target):
         systems.specserve_process("draft", "--model", DEFAULT_DRAFT, "--port", port),
         systems.specserve("orchestrator", *addresses) as ours,
     ):
-        ours.wait_for(drafts=1)
+        wait_for_replicas(ours.address, targets=1, drafts=1)
         yield ours
 
 
@@ -111,7 +112,7 @@ def slow_network(workload):
             runners[f"{delay} ms"] = ours = stack.enter_context(
                 systems.specserve("orchestrator", *addresses, core=1)
             )
-            ours.wait_for(drafts=1)
+            wait_for_replicas(ours.address, targets=1, drafts=1)
         prompts = [entry for entry in workload.reporting() if len(entry[1]) < 200]
         return {
             name: summarise(runs) for name, runs in take_turns(runners, prompts, GREEDY).items()
@@ -159,7 +160,7 @@ def two_targets(workload):
         for count in (1, 2):
             addresses = ",".join(f"127.0.0.1:{port}" for port in ports[:count])
             with systems.specserve("orchestrator", "--targets", addresses) as ours:
-                ours.wait_for(targets=count)
+                wait_for_replicas(ours.address, targets=count, drafts=0)
                 prompts = workload.short(24) * count
                 unseen = [[1000 * count + i, *prompt] for i, prompt in enumerate(prompts)]
                 options = FULL_LENGTH | {"max_tokens": 48}

@@ -59,17 +59,12 @@ def events(port, path, body):
 
 
 class Specserve:
-    def __init__(self, client, http_port, child):
+    def __init__(self, address, client, http_port, child):
+        self.address = address
         self.client, self.child, self._http_port = client, child, http_port
 
     def __call__(self, prompt, **options):
         return time_request(self.client, {"token_ids": prompt, **options})
-
-    def wait_for(self, targets=1, drafts=0):
-        while (
-            info := self.client.info()
-        ).target_replicas < targets or info.draft_replicas < drafts:
-            time.sleep(0.1)
 
     def plain(self, prompt, **options):
         return self(prompt, gamma=0, **options)
@@ -87,8 +82,8 @@ def specserve(command="up", *arguments, core=None):
         command, *arguments, "--port", port, "--http-port", http_port, core=core
     ) as child:
         wait_for_health(http_port, child)
-        with Client(f"127.0.0.1:{port}") as client:
-            yield Specserve(client, http_port, child)
+        with Client(address := f"127.0.0.1:{port}") as client:
+            yield Specserve(address, client, http_port, child)
 
 
 @contextlib.contextmanager
