@@ -83,7 +83,8 @@ class Drafter:
             return self._order(gamma)
         if generated == 0:  # the first token does not wait for the draft to read the prompt
             return None
-        prices = target.planner.plan(target.sharers, self._session.unread(tokens), remaining)
+        unread, trip_ms = self._session.unread(tokens), self._session.trip_ms
+        prices = target.planner.plan(target.sharers, unread, remaining, trip_ms)
         return None if prices is None else self._order(gamma, prices)
 
     def _shares_hardware(self, target: Replica) -> bool:

@@ -30,7 +30,9 @@ class Planner:
         self._catch_up_ms_per_token = 0.0
         self._odds: dict[int, Odds] = {}  # by the magnitude of the load
 
-    def plan(self, load: int, unread: int, remaining: int) -> v1.Prices | None:
+    def plan(
+        self, load: int, unread: int, remaining: int, draft_trip_ms: float
+    ) -> v1.Prices | None:
         """Prices for this round's proposal, or None for plain decoding.
 
         The draft has yet to read `unread` tokens, and at most `remaining` are still to come.
@@ -46,7 +48,7 @@ class Planner:
         if not len(could_pay):
             return None
         if (odds := self._odds.get(load.bit_length())) is None:
-            odds = self._odds[load.bit_length()] = _first_odds(load, times)
+            odds = self._odds[load.bit_length()] = _first_odds(load, times, draft_trip_ms)
         is_new = unread > _USUAL_UNREAD
         catch_up_ms = is_new * unread * self._catch_up_ms_per_token
         if not odds.admit(plain_ms / load, remaining, catch_up_ms, is_new):
@@ -83,8 +85,8 @@ class Planner:
             self._catch_up_ms_per_token = min(ms / tokens, most)
 
 
-def _first_odds(load: int, times: np.ndarray) -> Odds:
+def _first_odds(load: int, times: np.ndarray, draft_trip_ms: float) -> Odds:
     """Those of the best short chain from a fair draft. `times` are of a round, by its nodes."""
-    tokens = 1 + np.cumsum(_FAIR_ACCEPTANCE ** _NODES[1:8])
-    speedup = float(np.max(tokens / (times[1:8] / times[0] + _FAIR_DRAFT_COST)))
-    return Odds(load, min(speedup, 1.5), _FAIR_DRAFT_COST * times[0] / load)
+    tokens, steps_ms = 1 + np.cumsum(_FAIR_ACCEPTANCE ** _NODES[1:8]), _FAIR_DRAFT_COST * times[0]
+    speedup = float(np.max(tokens * times[0] / (times[1:8] + steps_ms + draft_trip_ms)))
+    return Odds(load, min(speedup, 1.5), steps_ms / load + draft_trip_ms)

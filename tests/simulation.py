@@ -104,7 +104,8 @@ class Simulation:
     def _round(self, streams, gamma):
         load, planner = len(streams), self.planner
         planned = streams if gamma is None else []
-        plans = {stream: planner.plan(load, stream.unread, stream.remaining) for stream in planned}
+        trip_ms = 0 if self.machine.is_shared else self.machine.trip_ms  # seen as it read a prompt
+        plans = {s: planner.plan(load, s.unread, s.remaining, trip_ms) for s in planned}
         drafting = [stream for stream in streams if gamma or plans.get(stream)]
         drafts = {s: self._propose(s, gamma, plans.get(s), len(drafting)) for s in drafting}
         row_ms = self.machine.step_ms * self.machine.row_cost

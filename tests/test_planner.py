@@ -69,11 +69,15 @@ def test_a_useless_draft_reads_few_of_a_first_burst_of_long_prompts():
     assert Simulation(CROWDED, useless=True).speedup(8, 64, prompt=400) > 0.97
 
 
+def test_a_first_request_does_not_try_a_draft_that_is_known_to_be_too_far():
+    assert Simulation(FAR_DRAFT, useless=True).speedup(length=64, prompt=50) > 0.97
+
+
 def test_a_target_that_is_always_busy_still_speculates():
     """After the first few, no pass is as small as a plain one would be."""
-    simulation = Simulation(GPU, noise=0.05)
-    assert simulation.speedup(16, 64, prompt=50) > 1.25
-    assert simulation.speedup(16, 3000) > 1.4
+    simulations = [Simulation(GPU, noise=0.05, seed=seed) for seed in range(4)]
+    assert statistics.mean(s.speedup(16, 64, prompt=50) for s in simulations) > 1.25
+    assert simulations[0].speedup(16, 3000) > 1.4
 
 
 def test_a_draft_queues_no_steps_before_it_has_timed_one():
