@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTO_OUT ?= .
 
-.PHONY: setup demo test lint protos examples
+LOWEST := .venv-lowest
+
+.PHONY: setup demo test test-lowest lint protos examples
 
 setup: .venv/installed
 
@@ -18,6 +20,19 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+# Every dependency at the lowest version that pyproject.toml allows, but for torch: only 2.13 has a
+# small CPU build. Tests whose time goes into kernels or processes are left to `make test`.
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest $(patsubst %,tests/test_%.py,clients generate grammars http loader \
+		models reasoning security services versions) -k 'not (any_history or _cache or triton)'
+
+$(LOWEST)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml \
+		| grep -v ^torch > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet torch==2.13.0 --constraint $(LOWEST)/pins.txt --editable '.[dev]'
+	touch $@
 
 lint: setup
 	$(BIN)/ruff check .

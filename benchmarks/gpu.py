@@ -19,7 +19,8 @@ from benchmarks import systems
 from benchmarks.steps import time_passes
 from specserve import v1
 from specserve.engine.devices import open_device
-from specserve.engine.loading import load
+from specserve.engine.loader import load
+from specserve.engine.settings import ModelSettings
 from specserve.engine.sizing import open_runner
 from specserve_cli.measure import summarise
 from tests import tiny
@@ -133,7 +134,9 @@ def main():
         save(draft, TOY if arguments.toy else DRAFT_1B, ops.device)
         theirs = transformers_rate(save(target, TOY if arguments.toy else TARGET_8B, ops.device))
         free_memory()
-        verify = time_passes(open_runner(load(target, ops), ops, 2**29), CONTEXT, [8], 31)[8]
+        verify = time_passes(
+            open_runner(load(ModelSettings(target), ops), ops, 2**29), CONTEXT, [8], 31
+        )[8]
         free_memory()
         step = draft_step_ms(draft, arguments.device)
         with systems.specserve(

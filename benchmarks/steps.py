@@ -7,7 +7,8 @@ import time
 import torch
 
 from specserve.engine.devices import open_device
-from specserve.engine.loading import load
+from specserve.engine.loader import load
+from specserve.engine.settings import ModelSettings
 from specserve.engine.sizing import open_runner
 from specserve.engine.step import Span
 
@@ -44,7 +45,7 @@ def main():
     arguments = parser.parse_args()
 
     ops = open_device()
-    runner = open_runner(load(arguments.model, ops, as_draft=arguments.draft), ops)
+    runner = open_runner(load(ModelSettings(arguments.model), ops, as_draft=arguments.draft), ops)
     for context in arguments.contexts:
         times = time_passes(runner, context, arguments.rows, arguments.repeats)
         print(f"context {context}:", *(f"{rows} rows {ms:.2f} ms |" for rows, ms in times.items()))

@@ -25,6 +25,7 @@ services:
     environment:
       <<: *environment
       SPECSERVE_MODEL: ${SPECSERVE_TARGET:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
+      SPECSERVE_SERVED_MODEL_NAME: ${SPECSERVE_SERVED_MODEL_NAME:-}
       HF_TOKEN: ${HF_TOKEN:-}
 
   draft:

@@ -12,16 +12,17 @@ from pydantic import TypeAdapter, ValidationError
 
 from specserve.errors import InvalidRequest, require
 
-Variables = dict[str, bool | int | str]
+Variables = dict[str, bool | int | str | None]
 _VARIABLES = TypeAdapter(Variables)
 
 
 def read_variables(text: str) -> Variables:
     try:
-        return _VARIABLES.validate_json(text or "{}", strict=True)
+        variables = _VARIABLES.validate_json(text or "{}", strict=True)
     except ValidationError:
         wanted = "a JSON object of booleans, integers and texts"
         raise InvalidRequest(f"chat_template_kwargs must be {wanted}") from None
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 class _GenerationBlock(Extension):
@@ -54,6 +55,7 @@ class ChatTemplate:
             "documents": None,
             **special_tokens,
         }
+        self.source = source
         self._reserved = {"messages", *variables}
         self._template = environment.from_string(source, variables) if source else None
 
@@ -68,5 +70,5 @@ class ChatTemplate:
         require(not taken, f"chat_template_kwargs cannot set {', '.join(taken)}")
         try:
             return self._template.render({"messages": turns, **variables})
-        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise InvalidRequest(f"messages were refused by the chat template: {error}") from None

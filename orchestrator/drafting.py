@@ -1,6 +1,7 @@
 """Gets each round's proposal: none, a fresh one, or one drafted while the target was busy."""
 
 import contextlib
+import re
 import time
 from dataclasses import dataclass, field
 
@@ -109,7 +110,10 @@ class Drafter:
         """Drop a proposal that the target would refuse: a broken draft costs only speed."""
         try:
             tree = read_tree(proposal, self._request.decoding.rule, self._vocab_size, order.gamma)
-        except InvalidRequest:
+        except InvalidRequest as error:
+            if replica := self._session.replica:
+                reason = re.sub(r" \d+", " N", str(error))  # so that it is logged once
+                replica.complain(f"a proposal of the {replica} was dropped: {reason}")
             return Draft(order)
         return Draft(order, proposal, tree)
 

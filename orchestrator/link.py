@@ -1,5 +1,6 @@
 """The gRPC connection to one draft or target. Failures raise the classes of `specserve.errors`."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
@@ -12,11 +13,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from specserve import v1
 from specserve.errors import SpecserveError, Unavailable, from_status
 from specserve.rpc import carrier
-from specserve.rpc.channel import REPLICA_OPTIONS, connect
+from specserve.rpc.channel import REPLICA_OPTIONS, REPLICA_PINGS, connect
 from specserve.rpc.security import Tls, bearer
 
 Health = health_pb2.HealthCheckResponse
 _GREETING_SECONDS = 60.0
+_POLL_SECONDS, _CHECK_SECONDS = 1.0, 5.0
 
 
 @dataclass(frozen=True)
@@ -29,26 +31,30 @@ class Link:
     def __init__(self, service: str, address: str, name: str, credentials: Credentials) -> None:
         """`name` is the address as the user gave it, which is what a certificate must match."""
         self._service, self._address = f"specserve.v1.{service}", address
-        self._metadata = bearer(credentials.token)
-        authority = (("grpc.default_authority", name),) if name != address else ()
-        self._channel = connect(grpc.aio, address, credentials.tls, REPLICA_OPTIONS + authority)
-        self._health = health_pb2_grpc.HealthStub(self._channel)
+        self._metadata, self._tls = bearer(credentials.token), credentials.tls
+        self._authority = (("grpc.default_authority", name),) if name != address else ()
+        self._connect(pings=True)
         self._offers_carrier = False
         self._carrier: carrier.CarrierStream | None = None
 
     async def follow_health(self) -> AsyncIterator[int]:
         """The service's `Health` status, and each change of it."""
         with self._translated():
-            question = health_pb2.HealthCheckRequest(service=self._service)
-            async for answer in self._health.Watch(question):
-                yield answer.status
+            try:
+                self._offers_carrier = await self._check(carrier.SERVICE_NAME) is not None
+                # A user's own draft would hang up on frequent pings, and may lack health too.
+                pings = self._offers_carrier or not self._service.endswith("Draft")
+                await self._reconnect(pings)
+                async for status in self._watch() if pings else self._poll():
+                    yield status
+            except grpc.aio.AioRpcError:
+                await self._reconnect(pings=True)  # without them, a dead connection would linger
+                raise
 
     async def greet(self) -> v1.ModelInfoResponse:
-        """Learn what it serves, and how to call it."""
         question = v1.ModelInfoRequest(include_tokenizer=True).SerializeToString()
         answer = await self._send_alone("Info", question, _GREETING_SECONDS)
         with self._translated():
-            self._offers_carrier = await self._offers(carrier.SERVICE_NAME)
             return v1.ModelInfoResponse.FromString(answer)
 
     async def call(self, method: str, request: Any, timeout: float) -> Any:
@@ -56,6 +62,11 @@ class Link:
         answer = await send(method, request.SerializeToString(), timeout)
         with self._translated():
             return getattr(v1, f"{method}Response").FromString(answer)
+
+    def cut_calls(self) -> None:
+        """Fail the carried calls in progress. Later ones still go through."""
+        if self._carrier:
+            self._carrier.close()
 
     async def close(self) -> None:
         await self._channel.close()
@@ -67,19 +78,50 @@ class Link:
 
     async def _send_alone(self, method: str, request: bytes, timeout: float) -> bytes:
         rpc = self._channel.unary_unary(f"/{self._service}/{method}")
-        with self._translated():
-            response: bytes = await rpc(request, timeout=timeout, metadata=self._metadata)
+        try:
+            with self._translated():
+                response: bytes = await rpc(request, timeout=timeout, metadata=self._metadata)
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise Unavailable(f"the connection to {self._address} was closed") from None
         return response
 
-    async def _offers(self, service: str) -> bool:
+    def _connect(self, pings: bool) -> None:
+        options = REPLICA_OPTIONS + (REPLICA_PINGS if pings else ()) + self._authority
+        self._channel, self._pings = connect(grpc.aio, self._address, self._tls, options), pings
+        self._health = health_pb2_grpc.HealthStub(self._channel)
+
+    async def _reconnect(self, pings: bool) -> None:
+        if pings != self._pings:
+            old = self._channel
+            self._connect(pings)
+            await old.close()
+
+    async def _watch(self) -> AsyncIterator[int]:
+        async for answer in self._health.Watch(
+            health_pb2.HealthCheckRequest(service=self._service)
+        ):
+            yield answer.status
+
+    async def _poll(self) -> AsyncIterator[int]:
+        last = None
+        while True:
+            stated = await self._check(self._service)
+            if last != (last := Health.SERVING if stated is None else stated):
+                yield last
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _check(self, service: str) -> int | None:
+        """None if the server has nothing to say of that service."""
         question = health_pb2.HealthCheckRequest(service=service)
         try:
-            await self._health.Check(question, timeout=_GREETING_SECONDS)
+            status: int = (await self._health.Check(question, timeout=_CHECK_SECONDS)).status
         except grpc.aio.AioRpcError as error:
             if error.code() not in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNIMPLEMENTED):
                 raise
-            return False
-        return True
+            return None
+        return status
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
@@ -88,6 +130,4 @@ class Link:
         except DecodeError:
             raise SpecserveError(f"{self._address} sent no valid response") from None
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.CANCELLED:  # by a server that is shutting down
-                raise Unavailable(f"{self._address} is shutting down") from None
             raise from_status(error.code(), error.details()) from None

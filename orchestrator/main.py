@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,12 +12,14 @@ from orchestrator.http.app import build_app
 from orchestrator.http.server import HttpServer
 from orchestrator.link import Credentials
 from orchestrator.service import OrchestratorService
+from specserve.rpc import logs
 from specserve.rpc.security import is_loopback
-from specserve.rpc.server import Listening, Server, calm_the_collector, termination
+from specserve.rpc.server import Listening, Server, calm_the_collector, termination, wait_while
 from specserve.v1 import orchestrator_pb2
 
 log = logging.getLogger(__name__)
 DESCRIPTOR = orchestrator_pb2.DESCRIPTOR.services_by_name["Orchestrator"]
+_LAST_WORD_SECONDS = 0.5
 _READERS = 3  # large requests that are read at a time; tokenising one may take 100 MB
 
 
@@ -28,7 +31,7 @@ class OrchestratorSettings:
     http_port: int | None = None
     max_requests: int = 1024
     target_wait: float = 30
-    wait_for_draft: bool = False  # before first reporting ready
+    draft_wait: float = 0  # seconds after the first target, before reporting ready without one
 
 
 class Orchestrator:
@@ -42,7 +45,8 @@ class Orchestrator:
             self.fleet, settings.max_requests, is_local, self.server.registry
         )
         self.is_ready = False
-        self._awaits_draft = settings.wait_for_draft and bool(settings.drafts)
+        self._draft_wait = settings.draft_wait if settings.drafts else 0
+        self._first_target_at = 0.0
         self.http: HttpServer | None = None
         if settings.http_port is not None:
             host, access = listening.host, listening.access
@@ -58,21 +62,43 @@ class Orchestrator:
         """Be ready while a request can be served. Raises SetupError if that can never be."""
         while True:
             self.fleet.report_refusals()
-            self._awaits_draft &= not self.fleet.drafts.ready
-            is_ready = bool(self.fleet.targets.ready) and not self._awaits_draft
-            if is_ready != self.is_ready:
+            has_target = any(target.is_in_service for target in self.fleet.targets.replicas)
+            if (is_ready := has_target and not self._awaits_draft()) != self.is_ready:
                 self.is_ready = is_ready
                 await self.server.set_ready(is_ready)
-                log.info("ready to serve" if is_ready else "no target is in service")
+                self._announce()
             await asyncio.sleep(0.25 if self.is_ready else POLL_SECONDS)
 
     async def stop(self) -> None:
         self.is_ready = False
         await self.server.drain(lambda: self.service.open_requests)
+        # What is left is told why it ends: at its next round, or else as its call is cut off.
+        self.fleet.is_closing = True
+        await wait_while(lambda: self.service.open_requests, _LAST_WORD_SECONDS)
+        if self.service.open_requests:
+            for replica in self.fleet.replicas:
+                replica.link.cut_calls()
+            await wait_while(lambda: self.service.open_requests, _LAST_WORD_SECONDS)
+        await self.fleet.close()
         await self.server.stop()
         if self.http:
             await self.http.stop()
-        await self.fleet.close()
+
+    def _awaits_draft(self) -> bool:
+        """Only at first, and not for long: a draft that never comes must cost only speed."""
+        self._first_target_at = self._first_target_at or time.monotonic()
+        if any(draft.model or draft.refusal for draft in self.fleet.drafts.replicas):
+            self._draft_wait = 0
+        return time.monotonic() < self._first_target_at + self._draft_wait
+
+    def _announce(self) -> None:
+        if not self.is_ready:
+            log.warning("no target is in service")
+        elif self.http:
+            places = logs.fields(grpc=self.server.address, http=self.http.url)
+            logs.startup.info("ready to serve", extra=places)
+        else:
+            logs.startup.info("ready to serve")
 
 
 async def run(settings: OrchestratorSettings, listening: Listening) -> None:

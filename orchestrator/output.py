@@ -2,8 +2,9 @@
 
 import time
 
-from orchestrator.handshake import ServedModel
+from orchestrator.reasoning import ReasoningSplitter
 from orchestrator.request import Request
+from orchestrator.served_model import ServedModel
 from orchestrator.speculation import Round
 from orchestrator.text import Detokenizer, StopStrings
 from specserve import v1
@@ -13,56 +14,75 @@ from specserve.tree import ROOT
 class Output:
     def __init__(self, request: Request, model: ServedModel, arrived: float) -> None:
         self._request, self._model, self._arrived = request, model, arrived
-        self._detokenizer = Detokenizer(model, request.prompt)
+        is_constrained = bool(request.decoding.constraint)
+        self._detokenizer = Detokenizer(model, request.prompt, is_constrained)
+        self._splitter = ReasoningSplitter(request.decoding_message.thinking, is_constrained)
         self._stops = StopStrings(request.stop)
         self._count = self._first_round_count = 0
         self._totals = v1.GenerateResponse(seed=request.decoding.seed)
 
     def add(self, done: Round) -> v1.GenerateResponse:
         """The response for one round. It has a finish reason if it is the last."""
-        response, tree, kept = v1.GenerateResponse(), done.draft.tree, done.kept
-        texts = []
+        model, tree, kept = self._model, done.draft.tree, done.kept
+        response = v1.GenerateResponse(model=model.name, system_fingerprint=model.fingerprint)
+        thoughts, texts = [], []
         for place, (parent, token) in enumerate(zip([ROOT, *kept], done.tokens, strict=True)):
             rejected = tree.children(parent) if place == len(kept) else []
             own = v1.ORIGIN_CORRECTION if rejected else v1.ORIGIN_BONUS
-            text, response.finish_reason = self._advance(token)
+            if self._request.logprobs is not None:
+                response.logprobs.append(self._logprob(token, done.verdict.logprobs[parent + 1]))
+            thought, text, response.finish_reason = self._advance(token)
+            thoughts.append(thought)
             texts.append(text)
             response.token_ids.append(token)
             response.origins.append(v1.ORIGIN_DRAFT if place < len(kept) else own)
-            if self._request.logprobs is not None:
-                response.logprobs.append(self._logprob(token, done.verdict.logprobs[parent + 1]))
             if self._request.trace:
-                guesses = [self._model.tokenizer.decode([tree.tokens[n]], False) for n in rejected]
-                response.pieces.add(text=text, rejected=guesses)
+                names = (model.vocabulary.name(tree.tokens[node]) for node in rejected)
+                guesses = [name.decode(errors="replace") for name in names]
+                response.pieces.add(text=text, reasoning_content=thought, rejected=guesses)
             if response.finish_reason:
                 break
-        response.text = "".join(texts)
+        response.reasoning_content, response.text = "".join(thoughts), "".join(texts)
         self._count_round(done, accepted=min(len(kept), len(texts)))
         if response.finish_reason:
             response.MergeFrom(self._finish())
         return response
 
-    def _advance(self, token: int) -> tuple[str, str]:
-        """The text that `token` releases, and the finish reason if it ends the output."""
-        decoding = self._request.decoding
+    def _advance(self, token: int) -> tuple[str, str, str]:
+        """The thinking and text that `token` releases, and the finish reason if it is the last."""
+        decoding, was_thinking = self._request.decoding, self._splitter.is_thinking
         self._count += 1
-        is_end, is_last = token in decoding.end_tokens, self._count == self._request.max_tokens
+        is_end = token in decoding.end_tokens
+        is_last = is_end or self._count == self._request.max_tokens
         piece = "" if is_end else self._detokenizer.add(token)
-        if is_end or is_last:
+        if is_last:
             piece += self._detokenizer.flush()
+        thought, piece = self._splitter.add(piece, is_last)
+        if was_thinking or self._splitter.is_thinking:
+            self._totals.usage.reasoning_tokens = self._count
         text, has_stopped = self._stops.add(piece, may_stop=self._count > decoding.min_tokens)
-        if has_stopped or is_end or is_last:
-            return text + self._stops.flush(), "stop" if has_stopped or is_end else "length"
-        return text, ""
+        if has_stopped or is_last:
+            return (
+                thought,
+                text + self._stops.flush(),
+                "stop" if has_stopped or is_end else "length",
+            )
+        return thought, text, ""
 
     def _logprob(self, token: int, position: v1.Logprobs) -> v1.TokenLogprob:
         values = dict(zip(position.tokens, position.values, strict=True))
+        vocabulary, ends = self._model.vocabulary, self._request.decoding.end_tokens
 
         def entry(token: int) -> v1.TokenLogprob:
-            data = self._model.vocabulary.token_bytes(token)
-            return v1.TokenLogprob(token_id=token, token_bytes=data, logprob=values[token])
+            return v1.TokenLogprob(
+                token_id=token,
+                token_bytes=vocabulary.name(token),
+                logprob=values[token],
+                is_special=token in ends or not vocabulary.text(token),
+            )
 
         result = entry(token)
+        result.text_offset = self._detokenizer.offset(token)
         result.top.extend(map(entry, list(values)[: self._request.logprobs]))
         return result
 

@@ -5,23 +5,30 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 from orchestrator.chat import read_variables
-from orchestrator.handshake import ServedModel
+from orchestrator.reasoning import find_thinking
+from orchestrator.served_model import ServedModel
 from specserve import limits, v1
 from specserve.decoding import check_token_ids
-from specserve.errors import require
+from specserve.errors import ContextLengthExceeded, require
 
 _PIECE = 2**16  # characters; tokenising takes a few hundred bytes for each
 _SEAM = 8  # the most tokens that cutting a text in two could add
 
 
-def read_prompt(message: v1.GenerateRequest, model: ServedModel) -> list[int]:
+def read_prompt(
+    message: v1.GenerateRequest, model: ServedModel
+) -> tuple[list[int], v1.Thinking | None]:
+    """The tokens, and how the model marks its thinking if it may think before it answers."""
     given = [name for name in ("prompt", "messages", "token_ids") if getattr(message, name)]
     require(given, "prompt is empty: set one of prompt, messages and token_ids")
     require(len(given) == 1, f"set only one of {' and '.join(given)}")
-    field, limit = given[0], model.context_length - 1
+    field, limit, thinking = given[0], model.context_length - 1, None
     variables = read_variables(message.chat_template_kwargs)
     require(field == "messages" or not variables, "chat_template_kwargs needs messages")
-    too_long = f"the limit is {limit} tokens, in a context of {model.context_length}"
+
+    def too_long(size: str) -> ContextLengthExceeded:
+        opening = f"This model's maximum context length is {limit + 1} tokens"  # OpenAI's words
+        return ContextLengthExceeded(f"{opening}: {field} has {size}; the limit is {limit} tokens")
 
     tokens: Sequence[int] = message.token_ids
     if field != "token_ids":
@@ -30,18 +37,23 @@ def read_prompt(message: v1.GenerateRequest, model: ServedModel) -> list[int]:
             turns = [_turn(entry) for entry in message.messages]
             tokenizer = model.shield.protect([*turns, variables])
             text = model.chat.render(turns, variables)
-        require(_may_fit(tokenizer, text, limit), f"{field} has {len(text)} characters; {too_long}")
+            thinking = find_thinking(model.chat.source, text)
+        if not _may_fit(tokenizer, text, limit):
+            raise too_long(f"{len(text)} characters")
         # A template writes its own special tokens.
         tokens = _encode(tokenizer, text, add_special_tokens=field == "prompt")
     require(tokens, f"{field} has no tokens; it needs at least 1")
-    require(len(tokens) <= limit, f"{field} has {len(tokens)} tokens; {too_long}")
+    if len(tokens) > limit:
+        raise too_long(f"{len(tokens)} tokens")
     check_token_ids(field, tokens, model.vocab_size)
-    return list(tokens)
+    return list(tokens), thinking
 
 
 def _turn(message: v1.Message) -> dict[str, str]:
-    name = {"name": message.name} if message.name else {}  # templates ask whether it is there
-    return {"role": message.role, "content": message.content, **name}
+    """Templates ask whether a field is there. One that lacks a role may drop its message."""
+    role = "system" if message.role == "developer" else message.role
+    optional = {name: getattr(message, name) for name in ("name", "reasoning_content")}
+    return {"role": role, "content": message.content} | {k: v for k, v in optional.items() if v}
 
 
 def _may_fit(tokenizer: Tokenizer, text: str, limit: int) -> bool:

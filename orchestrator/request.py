@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from orchestrator.handshake import ServedModel
 from orchestrator.prompt import read_prompt
+from orchestrator.served_model import ServedModel
 from specserve import limits, v1
 from specserve.decoding import Decoding, check_count, check_token_ids, read_decoding
 from specserve.errors import require
@@ -36,8 +36,7 @@ async def off_loop_if_large(size: float, work: Callable[..., T], *arguments: Any
 
 async def read_request(message: v1.GenerateRequest, model: ServedModel) -> Request:
     _check_limits(message)  # at once, so that what is too large does not wait in memory
-    uses_vocabulary = message.HasField("constraint") or message.HasField("logprobs")
-    size = math.inf if uses_vocabulary else message.ByteSize()
+    size = math.inf if message.HasField("constraint") else message.ByteSize()
     return await off_loop_if_large(size, _read, message, model)
 
 
@@ -64,23 +63,24 @@ def _check_limits(message: v1.GenerateRequest) -> None:
 
 
 def _read(message: v1.GenerateRequest, model: ServedModel) -> Request:
-    prompt = read_prompt(message, model)
+    prompt, thinking = read_prompt(message, model)
     settings = v1.Decoding(
-        sampling=message.sampling,
+        sampling=model.default_sampling,
         rule=message.rule,
         prompt_length=len(prompt),
         min_tokens=message.min_tokens,
         end_token_ids=_end_tokens(message, model),
         constraint=message.constraint,
     )
-    if not message.sampling.HasField("seed"):
-        settings.sampling.seed = secrets.randbits(53)  # as much as a JSON number holds exactly
+    settings.sampling.seed = secrets.randbits(53)  # as much as a JSON number holds exactly
+    settings.sampling.MergeFrom(message.sampling)
     decoding = read_decoding(settings, model.vocab_size)
+    if thinking and _can_tell_apart(thinking, message, decoding, model):
+        settings.thinking.CopyFrom(thinking)
+        decoding = read_decoding(settings, model.vocab_size)
     if decoding.constraint:
         require(not message.ignore_eos, "ignore_eos cannot be combined with a constraint")
-        model.vocabulary.compile(decoding.constraint)
-    if message.HasField("logprobs"):
-        model.vocabulary.token_bytes(0)  # builds its index here, away from the event loop
+        model.grammars.compile(decoding.constraint)
 
     room = model.context_length - len(prompt)
     return Request(
@@ -95,9 +95,21 @@ def _read(message: v1.GenerateRequest, model: ServedModel) -> Request:
     )
 
 
+def _can_tell_apart(
+    thinking: v1.Thinking, message: v1.GenerateRequest, decoding: Decoding, model: ServedModel
+) -> bool:
+    """Not if the request stops where the thinking does, or its answer may start as that does."""
+    if any(thinking.closing in stop for stop in message.stop):
+        return False
+    could_mislead = decoding.constraint and thinking.opening
+    return not (
+        could_mislead and model.grammars.allows_start(decoding.constraint, thinking.opening)
+    )
+
+
 def _end_tokens(message: v1.GenerateRequest, model: ServedModel) -> list[int]:
     check_token_ids("stop_token_ids", message.stop_token_ids, model.vocab_size)
     # Special tokens are not part of the text, so a stop string that names one stands for its id.
-    named = model.special_tokens.intersection(map(model.tokenizer.token_to_id, message.stop))
+    named = model.vocabulary.special.intersection(map(model.tokenizer.token_to_id, message.stop))
     drawable = [token for token in named if token < model.vocab_size]
     return [*message.stop_token_ids, *drawable, *([] if message.ignore_eos else model.eos_tokens)]

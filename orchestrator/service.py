@@ -5,16 +5,18 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from prometheus_client import CollectorRegistry
 
+from orchestrator.catalog import Pin, Replaced
 from orchestrator.drafting import Drafter
 from orchestrator.fleet import Fleet
 from orchestrator.metrics import Metrics
 from orchestrator.output import Output
 from orchestrator.request import read_request
-from orchestrator.sessions import DraftSession, TargetSession
+from orchestrator.served_model import ServedModel
+from orchestrator.sessions import DraftSession, Owner, TargetSession
 from orchestrator.speculation import speculate
 from specserve import __version__, v1
 from specserve.errors import Overloaded, SpecserveError
@@ -42,21 +44,30 @@ class OrchestratorService:
             return join_responses([response async for response in responses])
 
     async def GenerateStream(
-        self, request: v1.GenerateRequest, caller: bytes
+        self, request: v1.GenerateRequest, caller: bytes, pin: Pin | None = None
     ) -> AsyncGenerator[v1.GenerateResponse, None]:
+        """Requests that share a `pin` are answered by the same version."""
         request_id, outcome, usage = secrets.token_hex(8), "cancelled", v1.Usage()
+        pin, arrived = pin or Pin(self.fleet.catalog, request.model), time.perf_counter()
         self.open_requests += 1
         try:
             if self.open_requests > self._max_requests:
                 raise Overloaded(f"{self._max_requests} requests are open already; try again later")
-            async with aclosing(self._generate(request, request_id, caller)) as responses:
-                async for response in responses:
-                    if response.finish_reason:
-                        outcome, usage = response.finish_reason, response.usage
-                    yield response
+            while outcome == "cancelled":
+                with suppress(Replaced):
+                    attempt = self._generate(request, pin, request_id, caller, arrived)
+                    async with aclosing(attempt) as responses:
+                        async for response in responses:
+                            if response.finish_reason:
+                                outcome, usage = response.finish_reason, response.usage
+                            yield response
         except SpecserveError as error:
             outcome = error.code.name.lower()
             raise
+        except Exception:
+            outcome = "internal"
+            log.exception("request failed", extra=logs.fields(request_id=request_id))
+            raise SpecserveError("the request failed; the server's log has the cause") from None
         finally:
             self.open_requests -= 1
             self._metrics.requests.labels(outcome).inc()
@@ -69,31 +80,46 @@ class OrchestratorService:
             log.info("request ended", extra=details)
 
     async def Info(self, request: v1.InfoRequest, caller: bytes) -> v1.InfoResponse:
-        model, drafts = await self.fleet.served_model(), self.fleet.drafts.ready
+        model = await self.fleet.served_model(Pin(self.fleet.catalog, request.model))
+        others = [other for other in self.fleet.catalog.in_service() if other is not model]
+        models, drafts = [*map(self._describe, [model, *others])], self.fleet.drafts_for(model)
         return v1.InfoResponse(
             target_model=model.name,
-            draft_model=drafts[0].info.model if drafts else "",
+            draft_model=drafts[0].model.name if drafts and drafts[0].model else "",
             context_length=model.context_length,
             vocab_size=model.vocab_size,
             has_chat_template=bool(model.chat),
-            target_replicas=len(self.fleet.targets.ready),
+            target_replicas=models[0].target_replicas,
             draft_replicas=len(drafts),
             version=__version__,
+            models=models,
+        )
+
+    def _describe(self, model: ServedModel) -> v1.Model:
+        return v1.Model(
+            name=model.name,
+            system_fingerprint=model.fingerprint,
+            context_length=model.context_length,
+            has_chat_template=bool(model.chat),
+            default_sampling=model.default_sampling,
+            target_replicas=len(self.fleet.targets_for(model)),
+            draft_replicas=len(self.fleet.drafts_for(model)),
         )
 
     async def _generate(
-        self, message: v1.GenerateRequest, request_id: str, caller: bytes
+        self, message: v1.GenerateRequest, pin: Pin, request_id: str, caller: bytes, arrived: float
     ) -> AsyncGenerator[v1.GenerateResponse, None]:
-        arrived = time.perf_counter()
-        model = await self.fleet.served_model()
+        model = await self.fleet.served_model(pin)
         request = await read_request(message, model)
         output = Output(request, model, arrived)
+        session_id = f"{request_id}.{secrets.token_hex(16)}"
         scope = self._cache_scope(caller, message.cache_salt)
-        session = (self.fleet, f"{request_id}.{secrets.token_hex(16)}", scope, self._metrics)
-        drafter = Drafter(request, model.vocab_size, DraftSession(*session))
-        target = TargetSession(*session, final_length=len(request.prompt) + request.max_tokens)
+        owner = Owner(self.fleet, model, session_id, scope, self._metrics)
+        drafter = Drafter(request, model.vocab_size, DraftSession(owner))
+        target = TargetSession(owner, pin, final_length=len(request.prompt) + request.max_tokens)
         async with aclosing(speculate(request, drafter, target)) as rounds:
             async for done in rounds:
+                pin.fix(model)
                 response = output.add(done)
                 self._metrics.count_round(done.draft.tree, len(done.kept), len(response.token_ids))
                 if response.finish_reason:

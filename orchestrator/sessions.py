@@ -6,14 +6,18 @@ import logging
 import math
 import secrets
 import time
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic
 
+from orchestrator.catalog import Pin
+from orchestrator.draft_model import DraftModel
 from orchestrator.fleet import Fleet
 from orchestrator.metrics import Metrics
-from orchestrator.pool import Pool
-from orchestrator.replica import Replica
+from orchestrator.pool import choose
+from orchestrator.replica import M, Replica
+from orchestrator.served_model import ServedModel
 from specserve import limits, v1
-from specserve.errors import InvalidRequest, Overloaded, SpecserveError, UnknownSession
+from specserve.errors import InvalidRequest, NotFound, Overflow, Overloaded, SpecserveError
 from specserve.rpc import logs
 
 log = logging.getLogger(__name__)
@@ -28,21 +32,37 @@ _MOST_RESENDS = 3
 _MOST_INTERNAL_ERRORS = 2  # a request that breaks every replica must not tour them forever
 
 
-class _Session:
-    def __init__(self, pool: Pool, session_id: str, scope: bytes, metrics: Metrics) -> None:
-        self.replica: Replica | None = None
-        self._sent = 0  # tokens that the replica is believed to hold
-        self._pool, self._id, self._scope, self._metrics = pool, session_id, scope, metrics
+@dataclass(frozen=True)
+class Owner:
+    """What a request's sessions have in common."""
 
-    def attach(self, tokens: list[int], context_length: int) -> Replica | None:
-        """Stay with the replica in hand, unless the text has outgrown it."""
-        if self.replica and self.replica.info.context_length < context_length:
+    fleet: Fleet
+    model: ServedModel
+    session_id: str
+    scope: bytes
+    metrics: Metrics
+
+
+class _Session(Generic[M]):
+    def __init__(self, owner: Owner) -> None:
+        self.replica: Replica[M] | None = None
+        self._sent = 0  # tokens that the replica is believed to hold
+        self._fleet, self._model, self._metrics = owner.fleet, owner.model, owner.metrics
+        self._id, self._scope = owner.session_id, owner.scope
+        self._served: M | None = None  # by the replica, when it was chosen
+
+    def attach(self, tokens: list[int], length: int) -> Replica[M] | None:
+        """Stay with the replica in hand, unless the text has outgrown it or it has changed."""
+        if (held := self.replica) and not (held.model is self._served and _fits(held, length)):
             self.detach()
-        if self.replica is None:
-            self.replica, self._sent = self._pool.choose(tokens, self._scope, context_length), 0
-            if self.replica:
-                self.replica.load += 1
+        if self.replica is None and (candidates := self._candidates(length)):
+            self.replica, self._sent = choose(candidates, tokens, self._scope), 0
+            self.replica.load += 1
+            self._served = self.replica.model
         return self.replica
+
+    def _candidates(self, length: int) -> list[Replica[M]]:
+        raise NotImplementedError
 
     def detach(self) -> None:
         """Free the session in the background. If that fails, its time-to-live will."""
@@ -50,6 +70,7 @@ class _Session:
             self.replica = None
             replica.load -= 1
             replica.spawn(_release(replica, self._id))
+            self._id += "+"  # a late Release must not free the session that takes its place
 
     async def _call(
         self, replica: Replica, method: str, request: Any, tokens: list[int], timeout: float
@@ -61,7 +82,7 @@ class _Session:
             request.context.CopyFrom(context)
             try:
                 response = await replica.link.call(method, request, timeout)
-            except UnknownSession:
+            except NotFound:
                 self._sent, attempts = 0, attempts + 1
                 if attempts > _MOST_RESENDS:
                     raise
@@ -75,37 +96,44 @@ class _Session:
         log.warning("%s failed", replica, extra=details)
         self._metrics.failovers.labels(replica.service.lower()).inc()
         self.detach()
-        self._id += "+"  # a late Release must not free the session that takes its place
 
 
-class TargetSession(_Session):
-    def __init__(
-        self, fleet: Fleet, session_id: str, scope: bytes, metrics: Metrics, final_length: int
-    ) -> None:
-        super().__init__(fleet.targets, session_id, scope, metrics)
-        self._fleet, self._final_length = fleet, final_length
+class TargetSession(_Session[ServedModel]):
+    def __init__(self, owner: Owner, pin: Pin, final_length: int) -> None:
+        super().__init__(owner)
+        self._pin, self._final_length = pin, final_length
 
-    async def wait(self, tokens: list[int], deadline: float | None = None) -> Replica:
-        """A replica with room for `tokens` and a proposal."""
+    async def wait(self, tokens: list[int], deadline: float | None = None) -> Replica[ServedModel]:
+        """A replica of the request's version, with room for `tokens` and a proposal."""
+        self._fleet.check_open()
         deadline = deadline or time.monotonic() + self._fleet.patience
         needed = min(len(tokens) + limits.MAX_GAMMA, self._final_length)
         while (replica := self.attach(tokens, needed)) is None:
-            await self._fleet.wait_for_target(deadline)
+            self._pin.reconsider(self._model)
+            await self._fleet.wait_for_target(deadline, self._model)
         return replica
+
+    def _candidates(self, length: int) -> list[Replica[ServedModel]]:
+        replicas = self._fleet.targets.replicas
+        able = [r for r in replicas if r.model is self._model and r.answers and _fits(r, length)]
+        ready = [replica for replica in able if replica.is_ready]
+        return able if self._pin.is_fixed and not ready else ready  # the last may all be draining
 
     async def verify(
         self, tokens: list[int], request: v1.VerifyRequest
     ) -> tuple[v1.VerifyResponse, float]:
         """The verdict of whichever replica can give it, and the milliseconds of that call."""
         deadline, internal_errors = None, 0
+        request.fingerprint = self._model.fingerprint  # another may have taken the address just now
         while True:
             replica = await self.wait(tokens, deadline)
             started = time.perf_counter()
             try:
                 verdict = await self._call(replica, "Verify", request, tokens, _VERIFY_SECONDS)
-            except (InvalidRequest, Overloaded):
+            except (InvalidRequest, Overflow, Overloaded):
                 raise
             except SpecserveError as error:
+                self._fleet.check_open()
                 internal_errors += type(error) is SpecserveError
                 if internal_errors >= _MOST_INTERNAL_ERRORS:
                     raise
@@ -119,15 +147,18 @@ class TargetSession(_Session):
                 return verdict, call_ms
 
 
-class DraftSession(_Session):
-    def __init__(self, fleet: Fleet, session_id: str, scope: bytes, metrics: Metrics) -> None:
-        super().__init__(fleet.drafts, session_id, scope, metrics)
+class DraftSession(_Session[DraftModel]):
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
         self.trip_ms = 0.0  # of the last call, outside the draft
         self._paused_until = 0.0
 
     def can_propose(self, tokens: list[int]) -> bool:
         is_paused = time.monotonic() < self._paused_until
         return not is_paused and self.attach(tokens, len(tokens) + 1) is not None
+
+    def _candidates(self, length: int) -> list[Replica[DraftModel]]:
+        return [draft for draft in self._fleet.drafts_for(self._model) if _fits(draft, length)]
 
     def unread(self, tokens: list[int]) -> int:
         return len(tokens) - self._sent
@@ -156,6 +187,10 @@ class DraftSession(_Session):
         response.catch_up_ms = min(response.total_ms, max(0, response.catch_up_ms))
         self.trip_ms = waited_ms - response.total_ms
         return response
+
+
+def _fits(replica: Replica[Any], length: int) -> bool:
+    return length <= (replica.info.context_length or length)
 
 
 async def _wait_until_well(draft: Replica) -> None:

@@ -1,6 +1,6 @@
 """The speculation loop of one request."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +9,7 @@ from orchestrator.drafting import Draft, Drafter
 from orchestrator.request import Request
 from orchestrator.sessions import TargetSession
 from specserve import noise, v1
+from specserve.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ async def speculate(
                 noise.uniform, noise.key(request.decoding.seed, len(tokens), noise.Stream.TEST)
             )
             kept, own = rule(draft.tree, verdict.acceptance, verdict.corrections, r)
+            if verdict.overflows:
+                kept, own = _stop_before_overflow(draft.tree, kept, own, verdict.overflows)
             new = [*(draft.tree.tokens[node] for node in kept), own]
 
             # Nothing is rolled back here: the next calls say which tokens to keep.
@@ -51,3 +54,13 @@ async def speculate(
     finally:
         drafter.close()
         target.detach()
+
+
+def _stop_before_overflow(
+    tree: Tree, kept: list[int], own: int, overflows: Sequence[int]
+) -> rules.Outcome:
+    """The output may end with that guess. If it does not, the next round fails, as a plain one."""
+    for count, node in enumerate(kept):
+        if node + 1 in overflows:
+            return rules.Outcome(kept[:count], tree.tokens[node])
+    return rules.Outcome(kept, own)

@@ -76,9 +76,9 @@ class Client(_Connection):
         finally:
             call.cancel()
 
-    def info(self, *, timeout: float | None = None) -> v1.InfoResponse:
+    def info(self, model: str | None = None, *, timeout: float | None = None) -> v1.InfoResponse:
         with self._translated():
-            return self._start(self._stub.Info, v1.InfoRequest(), timeout)
+            return self._start(self._stub.Info, v1.InfoRequest(model=model), timeout)
 
     def close(self) -> None:
         self._channel.close()
@@ -112,9 +112,11 @@ class AsyncClient(_Connection):
         finally:
             call.cancel()
 
-    async def info(self, *, timeout: float | None = None) -> v1.InfoResponse:
+    async def info(
+        self, model: str | None = None, *, timeout: float | None = None
+    ) -> v1.InfoResponse:
         with self._translated():
-            return await self._start(self._stub.Info, v1.InfoRequest(), timeout)
+            return await self._start(self._stub.Info, v1.InfoRequest(model=model), timeout)
 
     async def close(self) -> None:
         await self._channel.close()

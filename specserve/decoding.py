@@ -27,7 +27,7 @@ class Decoding(NamedTuple):
     prompt_length: int
     min_tokens: int
     end_tokens: tuple[int, ...]
-    constraint: bytes  # a serialised Constraint, so that it can be a key; empty: none
+    constraint: bytes  # as a key: a serialised Decoding with only it and `thinking`; empty: none
 
     @property
     def penalises(self) -> bool:
@@ -55,7 +55,7 @@ def read_decoding(message: v1.Decoding, vocab_size: int) -> Decoding:
     temperature = number("temperature", 0, _MAX_TEMPERATURE, default=1)
     top_p = number("top_p", 0, 1, default=1)
     require(top_p > 0, "top_p must be above 0 and at most 1, not 0")
-    require(sampling.top_k >= 0, f"top_k must be at least 0 (off), not {sampling.top_k}")
+    require(sampling.top_k >= -1, f"top_k must be at least 0 (off) or -1, not {sampling.top_k}")
 
     check_count("logit_bias", sampling.logit_bias, limits.MAX_LOGIT_BIASES)
     logit_bias = dict(sampling.logit_bias)
@@ -69,6 +69,10 @@ def read_decoding(message: v1.Decoding, vocab_size: int) -> Decoding:
     constraint = message.constraint.SerializeToString()
     size, limit = len(constraint), limits.MAX_CONSTRAINT_BYTES
     require(size <= limit, f"constraint takes {size} bytes; the limit is {limit}")
+    if constraint:
+        require(message.thinking.ByteSize() <= 256, "thinking may take at most 256 bytes")
+        grammar = v1.Decoding(constraint=message.constraint, thinking=message.thinking)
+        constraint = grammar.SerializeToString()
     if message.min_tokens:
         require(not constraint, "min_tokens cannot be combined with a constraint")
         require(len(end_tokens) < vocab_size, "min_tokens needs a token that does not stop")
@@ -77,7 +81,7 @@ def read_decoding(message: v1.Decoding, vocab_size: int) -> Decoding:
         rule=rule,
         seed=sampling.seed,
         temperature=0 if temperature < _GREEDY_BELOW or sampling.top_k == 1 else temperature,
-        top_k=sampling.top_k,
+        top_k=max(0, sampling.top_k),
         top_p=top_p,
         min_p=number("min_p", 0, 1),
         repetition_penalty=number("repetition_penalty", 0.001, 1000, default=1),

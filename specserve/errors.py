@@ -13,6 +13,16 @@ class InvalidRequest(SpecserveError):
     code = StatusCode.INVALID_ARGUMENT
 
 
+class ContextLengthExceeded(InvalidRequest):
+    """HTTP gives this a code of its own, on which agents shorten their history."""
+
+
+class Overflow(SpecserveError):
+    """The model's numbers left the range of its type. The same request would fail again."""
+
+    code = StatusCode.OUT_OF_RANGE
+
+
 class Unauthenticated(SpecserveError):
     code = StatusCode.UNAUTHENTICATED
 
@@ -31,8 +41,8 @@ class DeadlineExceeded(SpecserveError):
     code = StatusCode.DEADLINE_EXCEEDED
 
 
-class UnknownSession(SpecserveError):
-    """The replica lacks the session's tokens; send the whole sequence."""
+class NotFound(SpecserveError):
+    """From an orchestrator: no such model. From a replica: send the session's whole sequence."""
 
     code = StatusCode.NOT_FOUND
 
@@ -51,6 +61,7 @@ class SetupError(SpecserveError):
 
 def from_status(code: StatusCode, details: str | None) -> SpecserveError:
     kinds = {kind.code: kind for kind in SpecserveError.__subclasses__()}
+    kinds[StatusCode.CANCELLED] = Unavailable  # by a server that is shutting down
     return kinds.get(code, SpecserveError)(details or code.name)
 
 

@@ -11,6 +11,7 @@ from specserve.errors import InvalidRequest, require
 class Options(TypedDict, total=False):
     """The fields of GenerateRequest, Sampling and Constraint, side by side. None means unset."""
 
+    model: str | None
     messages: Sequence[Mapping[str, str]] | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     token_ids: Sequence[int] | None
@@ -42,7 +43,7 @@ def build_request(prompt: str | None = None, **options: Unpack[Options]) -> v1.G
     request = v1.GenerateRequest()
     for name, value in {"prompt": prompt, **options}.items():
         require(name == "prompt" or name in Options.__annotations__, f"{name} is not an option")
-        if value is not None:
+        if value is not None and (name, value) != ("seed", -1):  # as in llama.cpp and vLLM
             try:
                 _set(request, name, value)
             except (TypeError, ValueError, AttributeError, RecursionError) as error:

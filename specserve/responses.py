@@ -11,6 +11,7 @@ def join_responses(parts: Sequence[v1.GenerateResponse]) -> v1.GenerateResponse:
     for part in parts:
         whole.MergeFrom(part)
     whole.text = "".join(part.text for part in parts)
+    whole.reasoning_content = "".join(part.reasoning_content for part in parts)
     return whole
 
 

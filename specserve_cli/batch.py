@@ -1,17 +1,34 @@
 """Runs many prompts at once, and gives their results in order."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from specserve.client import Client
 from specserve.errors import SpecserveError
 from specserve_cli.display import harmless
 from specserve_cli.prompts import Prompt
 
 T = TypeVar("T")
+Composer = Callable[[Prompt], dict[str, Any]]
+
+
+def composer(client: Client, defaults: dict[str, Any], is_raw: bool = False) -> Composer:
+    """A prompt's options for the client. It is a chat message if its model has a template."""
+
+    @functools.cache
+    def is_chat(model: str) -> bool:
+        return client.info(model).has_chat_template and not is_raw
+
+    default = defaults.get("model") or ""
+    is_chat(default)  # what would fail every prompt is reported once
+    return lambda prompt: prompt.request(
+        defaults, is_chat(str(prompt.options.get("model", default)))
+    )
 
 
 def run_prompts(

@@ -12,7 +12,7 @@ from specserve.client import Client
 from specserve.errors import SpecserveError, require
 from specserve.options import Options
 from specserve_cli import display, flags, report
-from specserve_cli.batch import run_prompts
+from specserve_cli.batch import composer, run_prompts
 from specserve_cli.deployment import open_client
 from specserve_cli.measure import Timed, summarise, time_request
 from specserve_cli.prompts import Prompt, read_prompts
@@ -25,7 +25,7 @@ _OWN_PROMPTS = Path(__file__).parent / "bench_prompts.jsonl"
     "--prompts",
     "file",
     type=flags.FILE,
-    help="Text, JSON Lines or Spec-Bench. Default: a small built-in set.",
+    help="Text, JSON, CSV or Spec-Bench. Default: a small built-in set.",
 )
 @click.option(
     "--per-category", type=click.IntRange(1), help="Use only the first N prompts of each category."
@@ -50,13 +50,13 @@ def bench(file: Path | None, per_category: int | None, concurrency: int, **given
     defaults["seed"] = defaults["seed"] or 0  # both runs then produce the same text
 
     with open_client(given) as client:
-        info = client.info()
+        info = client.info(given["model"])
         speculative = _run(client, prompts, defaults, concurrency, "Speculative")
-        served = [prompt for prompt in prompts if prompt.line in speculative]
+        served = [prompt for prompt in prompts if prompt in speculative]
         plain = _run(client, served, defaults | {"gamma": 0}, concurrency, "Plain")
 
     def compare(group: list[Prompt]) -> dict[str, Any]:
-        fast, slow = (summarise([runs[p.line] for p in group]) for runs in (speculative, plain))
+        fast, slow = (summarise([runs[p] for p in group]) for runs in (speculative, plain))
         rates = (fast["decode_tokens_per_second"], slow["decode_tokens_per_second"])
         return {
             "speculative": fast,
@@ -64,7 +64,7 @@ def bench(file: Path | None, per_category: int | None, concurrency: int, **given
             "speedup": rates[0] / rates[1] if rates[1] else 1,
         }
 
-    served = [prompt for prompt in served if prompt.line in plain]
+    served = [prompt for prompt in served if prompt in plain]
     groups = {name: [p for p in served if _category(p) == name] for name in by_category}
     results = {
         "target": info.target_model,
@@ -88,15 +88,15 @@ def _category(prompt: Prompt) -> str:
 
 def _run(
     client: Client, prompts: list[Prompt], defaults: dict[str, Any], concurrency: int, title: str
-) -> dict[int, Timed]:
-    """The times of the prompts that were served, by line."""
-    as_chat = client.info().has_chat_template
+) -> dict[Prompt, Timed]:
+    """The times of the prompts that were served."""
     defaults = defaults | {"cache_salt": secrets.token_hex(8)}  # no run finds another's prompts
+    compose = composer(client, defaults)
 
     def run(prompt: Prompt) -> Timed:
-        return time_request(client, prompt.request(defaults, as_chat))
+        return time_request(client, compose(prompt))
 
     results = run_prompts(prompts, run, concurrency, title)
-    runs = {p.line: timed for p, timed in results if not isinstance(timed, SpecserveError)}
+    runs = {p: timed for p, timed in results if not isinstance(timed, SpecserveError)}
     require(runs, "no prompt could be served")
     return runs

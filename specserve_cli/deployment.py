@@ -1,6 +1,7 @@
 """Gives a command its client: of a running deployment, or of services started just for it."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +12,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from specserve.client import Client, Tls
 from specserve.errors import Unavailable
+from specserve.rpc import logs
 from specserve.rpc.channel import REPLICA_OPTIONS, connect
+from specserve_cli import flags
 from specserve_cli.supervisor import Supervisor
 
 
@@ -20,18 +23,24 @@ def open_client(given: Mapping[str, Any]) -> Iterator[Client]:
     """`given` holds the values of `flags.connection` and `flags.pair`."""
     if address := given["address"]:
         source = click.get_current_context().get_parameter_source
-        for name in ("target", "draft", "dtype", "device"):
+        for name in set(flags.PAIR) - {"threads", "cache_gb", "draft_device"}:
             if source(name) == click.core.ParameterSource.COMMANDLINE:
-                raise click.UsageError(f"--{name} cannot change the deployment at --address")
+                spelling = "--" + name.replace("_", "-")
+                raise click.UsageError(f"{spelling} cannot change the deployment at --address")
         tls = Tls(given["tls_cert"], given["tls_key"], given["tls_ca"])
         is_encrypted = given["tls"] or tls.ca or tls.cert
         with Client(address, api_key=given["api_key"], tls=tls if is_encrypted else None) as client:
             yield client
         return
 
+    if given["model"]:
+        raise click.UsageError("--model chooses among those at --address; --target starts one")
+    is_watched = given.get("verbose") or sys.stderr.isatty()
+    logging = {"log_level": "startup" if is_watched else "error", "log_format": "text"}
+    logs.configure("specserve", logging["log_level"], "text")
     with Supervisor() as supervisor:
         address = supervisor.socket("orchestrator")
-        supervisor.start(given, {"host": address, "log_level": "error", "target_wait": 1})
+        supervisor.start(given, {"host": address, "target_wait": 1, **logging})
         _wait_until_ready(address, supervisor)
         with Client(address, timeout=None) as client:
             try:

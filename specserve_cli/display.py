@@ -28,6 +28,12 @@ def show(text: str, origin: v1.Origin | None = None) -> None:
     click.echo(text, nl=False, color=True)
 
 
+def show_thinking(text: str) -> None:
+    """On standard error, so that standard output is the answer alone."""
+    if text:
+        click.secho(harmless(text), nl=False, err=True, dim=True, color=wants_colour())
+
+
 def wants_colour() -> bool:
     return Console().color_system is not None and not Console().no_color
 

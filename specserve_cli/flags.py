@@ -8,6 +8,7 @@ import click
 
 from specserve.decoding import RULES
 from specserve.engine.sessions import SESSION_TTL_SECONDS
+from specserve.rpc import logs
 from specserve.rpc.security import Access, Tls
 from specserve.rpc.server import Listening
 
@@ -52,8 +53,17 @@ engine = group(
     flag(
         "--cache-gb",
         type=click.FloatRange(0, min_open=True),
-        help="Memory for the KV cache. Default: a share of what is free.",
+        help="Memory for KV caches, in all. Default: a share of what is free.",
     ),
+)
+revision = flag("--revision", help="A branch, tag or commit on the Hub. Default: main.")
+serving = group(
+    revision,
+    flag("--served-model-name", help="The name that clients choose it by. Default: the model's."),
+    flag(
+        "--max-model-len", type=click.IntRange(2), help="Most tokens of prompt and output together."
+    ),
+    flag("--chat-template", metavar="FILE", help="A Jinja template, in place of the model's."),
 )
 session_ttl = flag(
     "--session-ttl",
@@ -74,8 +84,14 @@ pair = group(
         metavar="MODEL",
         help=f"A model, lookup or none. Default: {DEFAULT_DRAFT}, or with --target, lookup.",
     ),
+    serving,
+    flag("--draft-revision", help="The draft's --revision."),
     engine,
     flag("--draft-device", help="Default: the same as --device."),
+)
+PAIR = (
+    *("target", "draft", "revision", "served_model_name", "max_model_len", "chat_template"),
+    *("draft_revision", "dtype", "device", "threads", "cache_gb", "draft_device"),
 )
 service_token = flag(
     "--service-token", help="The secret that orchestrators present to drafts and targets."
@@ -97,6 +113,7 @@ connection = group(
         help="A running orchestrator. Default: start the services.",
     ),
     flag("--api-key", help="For --address."),
+    click.option("--model", help="Which of the models at --address. Default: its first."),
     click.option("--tls", is_flag=True, help="Encrypt the connection to --address."),
     click.option("--tls-ca", type=FILE, help="The CA to trust. Implies --tls."),
     click.option("--tls-cert", type=FILE, help="A client certificate. Implies --tls."),
@@ -142,7 +159,16 @@ def server(port: int) -> Decorator:
             help="How long SIGTERM waits for work in hand.",
         ),
         flag(
-            "--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"
+            "--log-level",
+            type=click.Choice(logs.LEVELS),
+            default="info",
+            help="startup is info without a line for each request.",
+        ),
+        flag(
+            "--log-format",
+            type=click.Choice(["auto", "json", "text"]),
+            default="auto",
+            help="auto: text on a terminal, and otherwise JSON.",
         ),
     )
 

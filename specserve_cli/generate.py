@@ -15,7 +15,7 @@ from specserve.errors import SpecserveError
 from specserve.options import Options, build_request
 from specserve.responses import join_responses
 from specserve_cli import display, flags
-from specserve_cli.batch import run_prompts
+from specserve_cli.batch import Composer, composer, run_prompts
 from specserve_cli.deployment import open_client
 from specserve_cli.prompts import Prompt, read_prompts
 
@@ -24,7 +24,10 @@ from specserve_cli.prompts import Prompt, read_prompts
 @click.argument("prompt", required=False)
 @click.option("--input", "input_text", help="Another way to give PROMPT.")
 @click.option(
-    "--prompts", "file", type=flags.FILE, help="Run each line (text or JSON), and write JSON Lines."
+    "--prompts",
+    "file",
+    type=flags.FILE,
+    help="Run a file (text, JSON or CSV), and write JSON Lines.",
 )
 @click.option("--concurrency", type=click.IntRange(1), default=8, help="For --prompts.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
@@ -33,7 +36,7 @@ from specserve_cli.prompts import Prompt, read_prompts
     "--verbose", "-v", is_flag=True, help="Colour tokens by who produced them, and show the speed."
 )
 @click.option("--max-tokens", "--max_tokens", "-M", type=click.IntRange(1), default=512)
-@click.option("--temperature", type=float, default=1.0, help="0 is greedy.")
+@click.option("--temperature", type=float, help="0 is greedy. Default: the model's, or 1.")
 @click.option("--stop", multiple=True, help="Stop at this text. May be repeated.")
 @flags.group(flags.sampling, flags.pair, flags.connection)
 def generate(prompt: str | None, input_text: str | None, file: Path | None, **given: Any) -> None:
@@ -45,11 +48,11 @@ def generate(prompt: str | None, input_text: str | None, file: Path | None, **gi
     prompts = read_prompts(file) if file else [Prompt(1, {"prompt": _text(prompt, input_text)})]
 
     with open_client(given) as client:
-        as_chat = client.info().has_chat_template and not given["raw"]
+        compose = composer(client, defaults, given["raw"])
         if file:
-            failed = _run_file(client, prompts, defaults, as_chat, given["concurrency"])
+            failed = _run_file(client, prompts, compose, given["concurrency"])
             sys.exit(1 if failed else 0)
-        request = prompts[0].request(defaults, as_chat)
+        request = compose(prompts[0])
         if given["as_json"]:
             response = client.generate(**request)
             click.echo(json.dumps(display.as_json(response)))
@@ -72,6 +75,7 @@ def _text(prompt: str | None, input_text: str | None) -> str:
 def _stream(client: Client, request: dict[str, Any], coloured: bool) -> v1.GenerateResponse:
     parts = []
     for part in client.stream(**request, trace=coloured):
+        display.show_thinking(part.reasoning_content)
         parts.append(part)
         if coloured:
             for piece, origin in zip(part.pieces, part.origins, strict=True):
@@ -82,13 +86,11 @@ def _stream(client: Client, request: dict[str, Any], coloured: bool) -> v1.Gener
     return join_responses(parts)
 
 
-def _run_file(
-    client: Client, prompts: list[Prompt], defaults: dict[str, Any], as_chat: bool, concurrency: int
-) -> int:
+def _run_file(client: Client, prompts: list[Prompt], compose: Composer, concurrency: int) -> int:
     """Returns how many failed."""
 
     def run(prompt: Prompt) -> dict[str, Any]:
-        return display.as_json(client.generate(**prompt.request(defaults, as_chat)))
+        return display.as_json(client.generate(**compose(prompt)))
 
     failed = 0
     for prompt, result in run_prompts(prompts, run, concurrency, "Generating"):

@@ -1,17 +1,18 @@
-"""Reads a file of prompts: one on each line, as text or as JSON."""
+"""Reads a file of prompts: lines of text, JSON in any layout, or a table."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from specserve.errors import InvalidRequest, require
 from specserve.options import Options
+from specserve_cli import json_records, table_records
 
 _LABELS = ("id", "question_id", "category")
+_OPTIONS = frozenset({"prompt", *Options.__annotations__})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompt:
     line: int
     options: dict[str, Any] = field(default_factory=dict)  # for the client
@@ -28,48 +29,45 @@ class Prompt:
 
 
 def read_prompts(file: Path) -> list[Prompt]:
-    """A line that cannot be read becomes a prompt with an error. Blank lines are skipped."""
-    text = file.read_text(encoding="utf-8-sig", errors="surrogateescape")
-    lines = [
-        (number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()
-    ]
-    require(lines, f"{file} has no prompts")
-    is_json = file.suffix.lower() in (".jsonl", ".ndjson", ".json") or lines[0][1].startswith('{"')
-    is_array = is_json and lines[0][1] == "["
-    require(not is_array, f"{file} is a JSON array; put each record on a line of its own")
-    prompts = []
-    for number, line in lines:
-        try:
-            is_text = "\0" not in line and not any("\udc80" <= c <= "\udcff" for c in line)
-            require(is_text, "the line is not UTF-8 text; save the file as UTF-8")
-            prompts.append(
-                _from_json(number, line) if is_json else Prompt(number, {"prompt": line})
-            )
-        except InvalidRequest as error:
-            prompts.append(Prompt(number, error=str(error)))
-    return prompts
-
-
-def _from_json(number: int, line: str) -> Prompt:
+    """A record that cannot be read becomes a prompt with an error. Blank lines are skipped."""
+    text, suffix = file.read_text("utf-8-sig", "surrogateescape"), file.suffix.lower()
     try:
-        record = json.loads(line, parse_float=_number)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"the line is not JSON: {getattr(error, 'msg', error)}") from None
-    if isinstance(record, str):
-        return Prompt(number, {"prompt": record})
-    require(isinstance(record, dict), "the line must be a JSON object or string")
-    labels = {name: record.pop(name) for name in _LABELS if name in record}
+        require("\0" not in text[:1000], "it is not UTF-8 text; save the file as UTF-8")
+        records = json_records.read(text, suffix)
+        if records is None:
+            records = table_records.read(text, suffix, columns=_OPTIONS.union(_LABELS))
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{file}: {error}") from None
+    if records is None:
+        lines = enumerate(map(str.strip, text.split("\n")), 1)
+        records = [(number, line) for number, line in lines if line]
+    require(records, f"{file} has no prompts")
+    return [_prompt(line, record) for line, record in records]
+
+
+def _prompt(line: int, record: Any) -> Prompt:
+    if isinstance(record, InvalidRequest):
+        return Prompt(line, error=str(record))
+    record = {"prompt": record} if isinstance(record, str) else record
+    if not isinstance(record, dict):
+        return Prompt(line, error="the record must be a JSON object or string")
+    labels = {name: record[name] for name in _LABELS if name in record}
+    given = {k: v for k, v in record.items() if v is not None and k not in _LABELS}
+    try:
+        return Prompt(line, _options(given), labels)
+    except InvalidRequest as error:
+        return Prompt(line, labels=labels, error=str(error))
+
+
+def _options(record: dict[str, Any]) -> dict[str, Any]:
     if "turns" in record:  # Spec-Bench: the first turn, without the reference answer
-        require(
-            isinstance(record["turns"], list) and record["turns"], "turns must be a list of texts"
-        )
-        return Prompt(number, {"prompt": record["turns"][0]}, labels)
-    for name in record.keys() - {"prompt", *Options.__annotations__}:
+        turns = record["turns"]
+        require(isinstance(turns, list) and turns, "turns must be a list of texts")
+        require("prompt" not in record, "set only one of prompt and turns")
+        record = {name: record[name] for name in record.keys() & _OPTIONS} | {"prompt": turns[0]}
+    for name in record.keys() - _OPTIONS:
         raise InvalidRequest(f"{name} is not an option")
-    return Prompt(number, record, labels)
-
-
-def _number(text: str) -> float:
-    """Tables with gaps save 30 as 30.0."""
-    value = float(text)
-    return int(value) if value.is_integer() and abs(value) <= 2**53 else value
+    text = str(record.get("prompt"))
+    is_text = not any("\udc80" <= character <= "\udcff" for character in text)
+    require(is_text, "the line is not UTF-8 text; save the file as UTF-8")
+    return record

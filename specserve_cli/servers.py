@@ -17,10 +17,14 @@ from specserve_cli import flags
 from specserve_cli.flags import FILE, flag
 from specserve_cli.supervisor import exit_with_parent, is_supervised
 
+_DRAFT_WAIT_SECONDS = 60  # so that the first request after "ready to serve" is a fast one
+
 
 @click.command()
 @flag("--model", required=True, help="Hugging Face name or folder.")
-@flags.group(flags.engine, flags.session_ttl, flags.server(50052), flags.service_token)
+@flags.group(
+    flags.serving, flags.engine, flags.session_ttl, flags.server(50052), flags.service_token
+)
 def target(**given: Any) -> None:
     """Serve the model whose output users get."""
     from target_service.main import run
@@ -30,7 +34,9 @@ def target(**given: Any) -> None:
 
 @click.command()
 @flag("--model", required=True, help="Hugging Face name, folder, or lookup.")
-@flags.group(flags.engine, flags.session_ttl, flags.server(50051), flags.service_token)
+@flags.group(
+    flags.revision, flags.engine, flags.session_ttl, flags.server(50051), flags.service_token
+)
 def draft(**given: Any) -> None:
     """Serve guesses, from a small model or by lookup in the text."""
     from draft_service.main import run
@@ -67,14 +73,16 @@ def orchestrator(**given: Any) -> None:
         http_port=None if given["host"].startswith("unix:") else given["http_port"],
         max_requests=given["max_requests"],
         target_wait=given["target_wait"],
-        wait_for_draft=is_supervised(),
+        draft_wait=_DRAFT_WAIT_SECONDS if is_supervised() else 0,
     )
     listening = flags.listening(given, flags.split(given["api_key"]))
     _serve("orchestrator", given, run(settings, listening))
 
 
 def _serve_model(name: str, given: dict[str, Any], run: Callable[..., Any]) -> None:
-    settings = {field.name: given[field.name] for field in dataclasses.fields(ModelSettings)}
+    settings: dict[str, Any] = {
+        field.name: given.get(field.name) for field in dataclasses.fields(ModelSettings)
+    }
     listening = flags.listening(given, flags.split(given["service_token"]))
     _serve(name, given, run(ModelSettings(**settings), listening))
 
@@ -83,7 +91,9 @@ def _serve(name: str, given: dict[str, Any], service: Coroutine[Any, Any, None])
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing needs saving, even in mid-load
     if is_supervised():
         exit_with_parent()
-    logs.configure(name, given["log_level"])
+    logs.configure(name, given["log_level"], given["log_format"])
+    if "model" in given:  # importing torch takes the next seconds
+        logs.startup.info("starting, with %s", given["model"])
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():

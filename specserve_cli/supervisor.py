@@ -1,5 +1,6 @@
 """Runs the three services as child processes that cannot outlive their parent."""
 
+import logging
 import os
 import shutil
 import signal
@@ -7,12 +8,16 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any, Self
 
+from specserve.engine.settings import DRAFT_CACHE_SHARE
 from specserve.errors import SetupError
 from specserve_cli import flags
 
+log = logging.getLogger(__name__)
+_LONGEST_PAUSE_SECONDS = 120
 _SUPERVISED = "SPECSERVE_SUPERVISED"  # holds the folder of the sockets
 
 
@@ -45,6 +50,8 @@ class Supervisor:
     def __init__(self) -> None:
         self._folder = tempfile.mkdtemp(prefix="specserve-")
         self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._started: dict[str, tuple[Mapping[str, Any], float]] = {}  # with what, and when
+        self._draft_restarts = 0
 
     def __enter__(self) -> Self:
         return self
@@ -61,29 +68,52 @@ class Supervisor:
 
     def start(self, given: Mapping[str, Any], front: Mapping[str, Any]) -> None:
         """`given` holds the values of `flags.pair`, and `front` the orchestrator's flags."""
-        target = given["target"] or flags.DEFAULT_TARGET
-        draft = given["draft"] or ("lookup" if given["target"] else flags.DEFAULT_DRAFT)
-        shared = {name: given[name] for name in ("dtype", "device", "threads", "cache_gb")}
-        shared["log_level"] = front["log_level"]
-        drafts = None if draft == "none" else self.socket("draft")
+        shared = {name: given[name] for name in ("dtype", "device", "threads")}
+        shared |= {name: front[name] for name in ("log_level", "log_format")}
+        own = ("revision", "served_model_name", "max_model_len", "chat_template", "cache_gb")
+        target = shared | {name: given[name] for name in own}
+        target |= {"model": given["target"] or flags.DEFAULT_TARGET, "host": self.socket("target")}
+        draft = shared | {
+            "model": given["draft"] or ("lookup" if given["target"] else flags.DEFAULT_DRAFT),
+            "revision": given["draft_revision"],
+            "host": self.socket("draft"),
+            "device": given["draft_device"] or given["device"].split(",")[0],
+        }
+        if given["cache_gb"] and draft["model"] not in ("none", "lookup"):
+            draft["cache_gb"] = given["cache_gb"] * DRAFT_CACHE_SHARE
+            target["cache_gb"] -= draft["cache_gb"]
 
-        self._spawn("target", shared | {"model": target, "host": self.socket("target")})
-        if drafts:
-            device = given["draft_device"] or given["device"].split(",")[0]
-            self._spawn("draft", shared | {"model": draft, "host": drafts, "device": device})
-        self._spawn("orchestrator", {**front, "targets": self.socket("target"), "drafts": drafts})
+        self._spawn("target", target)
+        if has_draft := draft["model"] != "none":
+            self._spawn("draft", draft)
+        drafts = draft["host"] if has_draft else None
+        self._spawn("orchestrator", {**front, "targets": target["host"], "drafts": drafts})
 
     def check(self) -> None:
+        """Raises if a service has ended, but for a draft, without which requests can go on."""
         for name, child in self._children.items():
             if (status := child.poll()) is not None:
-                raise ServiceExited(name, status)
+                exited = ServiceExited(name, status)
+                if name != "draft" or (exited.has_explained and not self._draft_restarts):
+                    raise exited
+                self._restart_draft(exited)
 
     def drain(self) -> None:
         """Let the orchestrator finish the requests in hand."""
         self._children["orchestrator"].terminate()
         self._children["orchestrator"].wait()
 
+    def _restart_draft(self, exited: ServiceExited) -> None:
+        """It is started less and less often while it keeps ending."""
+        pause = min(2.0**self._draft_restarts, _LONGEST_PAUSE_SECONDS)
+        if time.monotonic() >= self._started["draft"][1] + pause:
+            log.warning("%s; starting it again, and decoding plainly meanwhile", exited)
+            self._children["draft"].communicate()
+            self._draft_restarts += 1
+            self._spawn("draft", self._started["draft"][0])
+
     def _spawn(self, name: str, settings: Mapping[str, Any]) -> None:
+        self._started[name] = (settings, time.monotonic())
         # Settings travel as variables, which keeps keys out of the process list.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("SPECSERVE_")}
         environment |= {flags.variable(k): str(v) for k, v in settings.items() if v is not None}

@@ -6,17 +6,17 @@ from typing import Any
 
 import click
 
+from specserve.rpc import logs
 from specserve_cli import flags
 from specserve_cli.supervisor import Supervisor
-
-_MODEL_FLAGS = ("target", "draft", "dtype", "device", "draft_device", "threads", "cache_gb")
 
 
 @click.command()
 @flags.group(flags.pair, flags.server(50050), flags.front)
 def up(**given: Any) -> None:
     """Run a target, a draft and an orchestrator, as three processes."""
-    front = {name: value for name, value in given.items() if name not in _MODEL_FLAGS}
+    front = {name: value for name, value in given.items() if name not in flags.PAIR}
+    logs.configure("up", given["log_level"], given["log_format"])
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     with Supervisor() as supervisor:

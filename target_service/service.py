@@ -11,7 +11,7 @@ from specserve.engine.query import Answer, Program, Query
 from specserve.engine.sequence import CachedSequence
 from specserve.engine.service import ModelService
 from specserve.engine.settings import ModelSettings
-from specserve.errors import SpecserveError, require
+from specserve.errors import Overflow, SetupError, require
 from specserve.proposal import read_tree
 from specserve.tree import ROOT, Tree
 
@@ -22,6 +22,8 @@ class TargetService(ModelService):
 
     async def Verify(self, request: v1.VerifyRequest, caller: bytes) -> v1.VerifyResponse:
         arrived = time.perf_counter()
+        if request.fingerprint not in ("", self.loaded.fingerprint):
+            raise SetupError(f"this target has version {self.loaded.fingerprint}")
         context, vocab_size = request.context, self.loaded.vocab_size
         room = self.runner.context_length - context.keep - len(context.append)
         check_token_ids("context.append", context.append, vocab_size)
@@ -62,9 +64,13 @@ def _verify(
             q = guess.probabilities[list(guess.tokens).index(tree.tokens[node])]
             acceptance.append(min(1.0, residual.p / q))
             corrections[node] = residual.token
-    for is_reachable, (score,) in zip([1, *acceptance], answer.scores, strict=True):
-        if is_reachable and not math.isfinite(score):
-            raise SpecserveError("the model's logits are not finite; float16 may be too narrow")
+    # After a guess, an overflow may be of a text that never comes about.
+    overflows = [place for place, (score,) in enumerate(answer.scores) if not math.isfinite(score)]
+    if 0 in overflows:
+        raise Overflow(
+            "the model's logits for this text are not finite; "
+            "if it runs in float16, serve it with --dtype bfloat16"
+        )
 
     return v1.VerifyResponse(
         acceptance=acceptance,
@@ -72,6 +78,7 @@ def _verify(
         logprobs=_logprobs(answer, request.logprobs, tree, corrections),
         last_pass=answer.last_pass,
         cached_tokens=sequence.reused,
+        overflows=overflows,
     )
 
 

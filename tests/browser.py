@@ -1,16 +1,16 @@
 """The Chromium that is on PATH, driven by Playwright."""
 
 import contextlib
-import shutil
 
-import pytest
 from playwright.sync_api import sync_playwright
+
+from tests.tools import find_tool
 
 
 @contextlib.contextmanager
 def open_page(url):
     """The page, and a list that collects its errors and any request to another origin."""
-    path = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
+    path = find_tool("chromium")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=path).new_page()
         complaints = []

@@ -1,4 +1,5 @@
-"""Streams through 2 drafts, 2 targets and 2 orchestrators while replicas fail.
+"""Streams through 2 drafts, 2 targets and 2 orchestrators while replicas fail, and
+then while the targets are replaced by those of another model.
 
 unshare --map-root-user --net python -m tests.chaos --streams 1000 --faults 50
 """
@@ -52,6 +53,11 @@ class Replica:
                 health_pb2.HealthCheckRequest(), wait_for_ready=True, timeout=120
             )
 
+    async def become(self, model):
+        """Drain, and come back at the same address as another model."""
+        self._model = model
+        await self.suffer("restart", 0)
+
     async def is_empty(self):
         async with grpc.aio.insecure_channel(self.address, REPLICA_OPTIONS) as channel:
             stub = getattr(v1, f"{self._service.title()}Stub")(channel)
@@ -72,6 +78,7 @@ class Replica:
             1,
         ]
         flags += ["--session-ttl", 3, "--cache-gb", 0.05, "--log-level", "error", "--device", "cpu"]
+        flags += ["--served-model-name", "chat"] * (self._service == "target")
         self._process = self._network.start(
             self._service, "--model", self._model, *flags, prefix=self._host.prefix
         )
@@ -90,17 +97,50 @@ def request(seed):
     }
 
 
-async def run(pools, fronts, stream_count, fault_count):
-    clients, faults = [AsyncClient(front, timeout=120) for front in fronts], Counter()
+async def read_stream(clients, seed, **changes):
+    """The version that it reports, its text and its tokens."""
+    parts = [part async for part in clients[seed % 2].stream(**request(seed) | changes)]
+    (version,) = {part.system_fingerprint for part in parts}
+    tokens = [token for part in parts for token in part.token_ids]
+    return version, "".join(part.text for part in parts), tokens
 
-    async def stream(seed, **changes):
-        parts = [part async for part in clients[seed % 2].stream(**request(seed) | changes)]
-        return "".join(part.text for part in parts), [t for part in parts for t in part.token_ids]
 
+async def read_calmly(clients, count):
     calm = []
-    for start in range(0, stream_count, 50):
-        seeds = range(start, min(start + 50, stream_count))
-        calm += await asyncio.gather(*(stream(seed, gamma=0) for seed in seeds))
+    for start in range(0, count, 50):
+        seeds = range(start, min(start + 50, count))
+        calm += await asyncio.gather(*(read_stream(clients, seed, gamma=0) for seed in seeds))
+    return calm
+
+
+async def roll(targets, successor, clients, before):
+    """Every stream must equal the calm text of the version that it reports."""
+
+    async def replace():
+        for target in targets:
+            await target.become(successor)
+            await asyncio.sleep(1.5)  # the orchestrators find it
+
+    replacing, numbers, seen = asyncio.create_task(replace()), itertools.count(), []
+
+    async def read():
+        while not replacing.done():
+            seed = next(numbers) % len(before)
+            seen.append((seed, await read_stream(clients, seed)))
+
+    await asyncio.gather(replacing, *(read() for _ in range(12)))
+    after = await read_calmly(clients, len(before))
+    assert all(
+        old[0] != new[0] and old[2] != new[2] for old, new in zip(before, after, strict=True)
+    )
+    for seed, result in seen:
+        assert result in (before[seed], after[seed]), f"stream {seed} is of neither version"
+    return Counter(version for _, (version, _, _) in seen)
+
+
+async def run(pools, fronts, successor, stream_count, fault_count):
+    clients, faults = [AsyncClient(front, timeout=120) for front in fronts], Counter()
+    calm = await read_calmly(clients, stream_count)
 
     async def harm(pool, rng):
         for index in range(-(-fault_count // 2)):
@@ -117,13 +157,14 @@ async def run(pools, fronts, stream_count, fault_count):
     async def read():
         while (number := next(numbers)) < stream_count or not harming.done():
             seed = number % stream_count
-            assert await stream(seed) == calm[seed], f"stream {seed} changed"
+            assert await read_stream(clients, seed) == calm[seed], f"stream {seed} changed"
             checked.append(seed)
 
     await asyncio.gather(harming, *(read() for _ in range(12)))
+    versions = await roll(pools[0], successor, clients, calm)
     await asyncio.sleep(4)  # a session whose Release was lost must expire
     assert all([await replica.is_empty() for pool in pools for replica in pool])
-    return {"streams": len(checked), "faults": faults}
+    return {"streams": len(checked), "faults": faults, "rolling_update": versions}
 
 
 def failovers(port):
@@ -155,7 +196,8 @@ def main():
             network.start("orchestrator", "--targets", targets, "--drafts", drafts, *ports, *flags)
         for front in fronts:
             wait_for_replicas(front, targets=2, drafts=2)
-        result = asyncio.run(run(pools, fronts, arguments.streams, arguments.faults))
+        successor = tiny.save_model(f"{folder}/next", seed=1)
+        result = asyncio.run(run(pools, fronts, successor, arguments.streams, arguments.faults))
         for front in fronts:  # all were taken back
             wait_for_replicas(front, targets=2, drafts=2)
         print(json.dumps(result | {"failovers": failovers(9000) + failovers(9001)}))

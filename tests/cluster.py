@@ -5,6 +5,8 @@ import contextlib
 import time
 from dataclasses import dataclass
 
+import openai
+
 import draft_service.main
 import target_service.main
 from orchestrator.main import Orchestrator, OrchestratorSettings
@@ -75,6 +77,19 @@ class Cluster(contextlib.AsyncExitStack):
         """A client of one target, and of one draft if named."""
         drafts = [await self.draft(draft)] if draft else []
         return await self.orchestrator([await self.target(target)], drafts, **settings)
+
+    async def replace(self, target, model, **settings):
+        """Kill a target, and start another at its address."""
+        await target.server.stop(grace=0)
+        return await self.target(model, Listening(port=target.server.port), **settings)
+
+    async def openai(self):
+        url = f"{self.front.http.url}/v1"
+        api = openai.AsyncOpenAI(base_url=url, api_key="-", max_retries=0)
+        return await self.enter_async_context(api)
+
+    def metric(self, name, **labels):
+        return self.front.server.registry.get_sample_value(f"specserve_{name}", labels) or 0
 
     async def wait_until_empty(self):
         await until(lambda: not any(node.service.session_count for node in self.nodes))

@@ -1,12 +1,14 @@
 """Drives the engine directly, with no batcher."""
 
 from specserve.engine import sizing
-from specserve.engine.loading import load
+from specserve.engine.loader import load
+from specserve.engine.settings import ModelSettings
 from specserve.engine.step import Span
 
 
-def open_runner(folder, ops, cache_bytes=2**23, **options):
-    return sizing.open_runner(load(folder, ops, **options), ops, cache_bytes)
+def open_runner(folder, ops, cache_bytes=2**23, as_draft=False, **settings):
+    loaded = load(ModelSettings(str(folder), **settings), ops, as_draft)
+    return sizing.open_runner(loaded, ops, cache_bytes)
 
 
 def compute(runner, sequence, chunk=None):

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from specserve.client import Client
 from specserve.errors import SpecserveError
+from tests.tools import find_tool, lack
 
 COMMAND = [sys.executable, "-m", "specserve_cli"]
 PYTHON_IN_OWN_NETWORK = ["unshare", "--map-root-user", "--net", "--mount", sys.executable]
 
 
-def can_make_hosts():
-    with contextlib.suppress(OSError):
-        probe = [*PYTHON_IN_OWN_NETWORK[:-1], "ip", "link", "add", "hub", "type", "bridge"]
-        return subprocess.run(probe, capture_output=True).returncode == 0
-    return False
+def need_hosts():
+    probe = [*PYTHON_IN_OWN_NETWORK[:-1], find_tool("ip"), "link", "add", "hub", "type", "bridge"]
+    if subprocess.run(probe, capture_output=True).returncode:
+        lack("network namespaces")
 
 
 def free_port():

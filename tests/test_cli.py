@@ -2,19 +2,21 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import grpc
 import psutil
 import pytest
 
+from specserve import v1
 from specserve.client import Client
 from specserve.errors import InvalidRequest, Unavailable
-from specserve.options import build_request
 from specserve_cli import bench, display, main
-from specserve_cli.prompts import Prompt, read_prompts
+from specserve_cli.prompts import Prompt
 from tests import tiny
 from tests.browser import open_page
 from tests.processes import COMMAND, Processes, free_port, wait_for, wait_for_replicas
@@ -129,38 +131,6 @@ def test_a_bad_line_is_reported_and_the_others_finish(up, tmp_path):
     assert len(result.stderr.splitlines()) == 5
 
 
-@pytest.mark.parametrize("name", ["p.txt", "p.jsonl"])
-def test_files_as_people_save_them(tmp_path, name):
-    texts, file = ["naïve café", "日本語\u2028のテキスト", "{braces} מילים"], tmp_path / name
-    lines = (
-        [json.dumps({"prompt": text}, ensure_ascii=False) for text in texts]
-        if "json" in name
-        else texts
-    )
-    for content in (
-        "\n".join(lines),
-        "\ufeff" + "\r\n\r\n".join(lines) + "\r\n \r\n",
-        "\r".join(lines),
-    ):
-        file.write_bytes(content.encode())
-        assert [prompt.options for prompt in read_prompts(file)] == [
-            {"prompt": text} for text in texts
-        ]
-    for encoding in ("cp1252", "utf-16"):
-        file.write_bytes(lines[0].encode(encoding))
-        assert "save the file as UTF-8" in read_prompts(file)[0].error
-
-
-def test_what_exports_do_to_a_file_of_records(tmp_path):
-    file = tmp_path / "p.json"
-    file.write_text('{"prompt": "a", "max_tokens": 30.0, "top_p": 1.0, "min_p": 0.5}')
-    request = build_request(**read_prompts(file)[0].options)
-    assert (request.max_tokens, request.sampling.top_p, request.sampling.min_p) == (30, 1, 0.5)
-    file.write_text(json.dumps(["a", "b"], indent=1))
-    with pytest.raises(InvalidRequest, match="is a JSON array; put each record on a line"):
-        read_prompts(file)
-
-
 def test_bench_reads_a_file_from_windows_and_prints_its_labels_as_text(up, tmp_path):
     records = [{"prompt": "日本語", "category": "[red]翻訳\x1b"}, {"turns": ["naïve"]}]
     lines = "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records)
@@ -203,7 +173,7 @@ def test_no_run_of_bench_finds_the_prompts_of_another_cached(up):
     prompts = [Prompt(1, {"token_ids": list(range(10, 110))})]
     with Client(up.address) as client:
         runs = [bench._run(client, prompts, {"max_tokens": 2}, 1, "") for _ in range(2)]
-    assert [run[1].response.usage.cached_tokens for run in runs] == [0, 0]
+    assert [run[prompts[0]].response.usage.cached_tokens for run in runs] == [0, 0]
 
 
 def test_the_sync_client(up):
@@ -311,3 +281,51 @@ def test_every_server_flag_has_a_variable():
     for name in ("up", "target", "draft", "orchestrator"):
         for option in main.specserve.commands[name].params:
             assert option.envvar == f"SPECSERVE_{option.name.upper()}"
+
+
+def child(process, name):
+    children = psutil.Process(process.pid).children()
+    return next((c for c in children if c.cmdline()[-1:] == [name]), None)
+
+
+def test_a_draft_that_dies_under_up_is_restarted_and_cuts_no_stream(model):
+    with Processes() as processes:
+        up = start_up(processes, "--target", model(max_position_embeddings=100_000))
+        request = {"token_ids": [5], "ignore_eos": True, "seed": 1, "gamma": 2, "max_tokens": 3000}
+        with Client(up.address) as client:
+            stream = client.stream(**request)
+            first, draft = next(stream), child(up.process, "draft")
+            draft.kill()
+            tokens = [token for part in (first, *stream) for token in part.token_ids]
+            wait_for(lambda: child(up.process, "draft") or up.process.poll())
+            assert up.process.poll() is None
+            wait_for_replicas(up.address, targets=1, drafts=1)
+            again = client.generate(**request)
+        assert again.token_ids == tokens
+        assert again.num_draft_tokens > 0
+
+
+def test_cache_gb_is_for_both_models_together(up):
+    slots = 0
+    for name, stub in (("target", v1.TargetStub), ("draft", v1.DraftStub)):
+        with grpc.insecure_channel(child(up.process, name).environ()["SPECSERVE_HOST"]) as channel:
+            slots += stub(channel).Info(v1.ModelInfoRequest()).cache_tokens
+    assert slots * 512 / 2**30 == pytest.approx(0.1, rel=0.01)
+
+
+def test_a_start_shows_progress_and_then_where_to_connect(model, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}")
+    flags = ["--served-model-name", "chat", "--max-model-len", 64, "--port", 0, "--http-port", 0]
+    flags += ["--chat-template", tmp_path / "t.jinja"]
+    with Processes() as processes:
+        process, log = processes.start("up", "--target", model(), *flags, **PIPES), []
+        while not log or log[-1]["message"] != "ready to serve":
+            log.append(json.loads(process.stderr.readline()))
+        with Client(log[-1]["grpc"]) as client:
+            reply = client.generate(messages=[{"role": "user", "content": "the"}], ignore_eos=True)
+    assert (reply.model, reply.usage.prompt_tokens, reply.usage.total_tokens) == ("chat", 1, 64)
+    assert log[-1]["http"].startswith("http://127.0.0.1:")
+    assert {entry["level"] for entry in log} == {"info"}
+    assert not re.search("fail|error|refused", str(log), re.IGNORECASE)
+    steps = [entry["message"].split()[0] for entry in log if entry["service"] == "target"]
+    assert [step for step in steps if step != "compiling"][:3] == ["starting,", "loading", "loaded"]

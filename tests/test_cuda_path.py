@@ -12,10 +12,12 @@ import transformers
 
 from draft_service.proposer import Proposer
 from specserve import v1
-from specserve.engine import placement, service
+from specserve.engine import service
 from specserve.engine.devices import open_device
 from specserve.engine.kernels.cuda import graphs
 from specserve.engine.kernels.cuda.ops import CudaOps
+from specserve.engine.loader import placement
+from specserve.engine.models import llama
 from specserve.engine.step import Shape
 from specserve.errors import Overloaded, SetupError
 from tests import tiny
@@ -97,7 +99,7 @@ def test_layers_on_several_devices_give_the_same_logits(model, triton_ops, monke
     else:  # two names for the CPU stand in for two GPUs
         ops = CudaOps([torch.device("cpu"), torch.device("cpu", 1)])
         devices = iter([ops.devices[0], ops.devices[1], ops.devices[1]])
-        monkeypatch.setattr(placement, "device_of", lambda _: next(devices))
+        monkeypatch.setattr(llama, "device_of", lambda _: next(devices))
     runner = open_runner(folder, ops, cache_bytes=None)
     logits = torch.stack(prefill(runner, TOKENS[:20], chunk=12))
     torch.testing.assert_close(

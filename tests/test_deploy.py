@@ -13,20 +13,20 @@ import yaml
 
 from tests import processes, tiny
 from tests.processes import free_port
+from tests.tools import find_tool
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
 
 
 def tool(name, *arguments, **options):
-    path = shutil.which(name) or pytest.skip(f"needs {name} on PATH")
+    path = find_tool(name)
     command = [path, *map(str, arguments)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
 def generate_through(containers, model):
     """Tiny models on the CPU stand in for the configured ones. Returns the metrics of all."""
-    if not processes.can_make_hosts():
-        pytest.skip("needs network namespaces and iproute2")
+    processes.need_hosts()
     for container in containers:
         if "SPECSERVE_MODEL" in container["env"]:
             container["env"] |= {"SPECSERVE_MODEL": model(), "SPECSERVE_DEVICE": "cpu"}
@@ -35,7 +35,7 @@ def generate_through(containers, model):
     assert result["reply"]["choices"][0]["token_ids"] == tiny.reference_greedy(
         model(), [5, 6, 7], 16
     )
-    assert result["reply"]["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 0
+    assert re.search(r'^specserve_accepted_total{position="1"} [1-9]', result["metrics"], re.M)
     return result["metrics"]
 
 
@@ -79,11 +79,36 @@ def test_compose_on_two_gpu_machines(model):
     generate_through(containers_of(services, "target", "draft", "orchestrator"), model)
 
 
+def render(folder, old="", new=""):
+    """The manifests, after a user has replaced a text in the files that they are told to edit."""
+    shutil.copytree(DEPLOY / "kubernetes", folder)
+    (folder / "secrets.env").write_text("api-key=client-key\nservice-token=token\n")
+    for file in (folder / "secrets.env", folder / "kustomization.yaml"):
+        file.write_text(file.read_text().replace(old, new))
+    return tool("kubectl", "kustomize", folder)
+
+
 @pytest.fixture
 def manifests(tmp_path):
-    folder = shutil.copytree(DEPLOY / "kubernetes", tmp_path / "kubernetes")
-    (folder / "secrets.env").write_text("api-key=client-key\nservice-token=token\n")
-    return tool("kubectl", "kustomize", folder)
+    return render(tmp_path / "kubernetes")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "restarted"),
+    [
+        ("=client-key", "=client-key,another", {"orchestrator"}),
+        ("=token", "=token,another", {"orchestrator", "draft", "target"}),
+        ("SmolLM2-135M", "SmolLM2-360M", {"draft"}),
+        ("SmolLM2-1.7B", "SmolLM2-360M", {"target"}),
+    ],
+)
+def test_a_change_restarts_only_the_pods_that_it_is_for(manifests, tmp_path, old, new, restarted):
+    def pods(text):
+        deployments = [o for o in yaml.safe_load_all(text) if o["kind"] == "Deployment"]
+        return {o["metadata"]["name"]: o["spec"]["template"] for o in deployments}
+
+    before, after = pods(manifests), pods(render(tmp_path / "changed", old, new))
+    assert {name for name in before if before[name] != after[name]} == restarted
 
 
 def test_the_manifests_commands_serve(manifests, model):
@@ -110,15 +135,19 @@ def test_the_manifests_commands_serve(manifests, model):
                 "probe": spec["readinessProbe"]["grpc"],
             }
         )
+        pod = objects["Deployment", name]["spec"]["template"]["spec"]
+        drain = float(environment.get("SPECSERVE_DRAIN_SECONDS", 30))
+        assert pod["terminationGracePeriodSeconds"] > drain
         assert spec["image"] == f"specserve:{name if name == 'orchestrator' else 'cuda'}"
+    assert containers[0]["env"]["SPECSERVE_SERVED_MODEL_NAME"]  # it outlasts a change of model
     metrics = generate_through(containers, model)
     for name in re.findall(r"name: (specserve_\w+)", manifests):  # the autoscalers' signals
         assert f"\n{name.replace('_per_second', '_seconds_total')} " in metrics
 
 
 def test_a_real_api_server_accepts_the_manifests(manifests, tmp_path):
-    if not (shutil.which("etcd") and shutil.which("kube-apiserver")):
-        pytest.skip("needs etcd and kube-apiserver on PATH")
+    find_tool("etcd")
+    find_tool("kube-apiserver")
     store, peer, port = (
         f"http://127.0.0.1:{free_port()}",
         f"http://127.0.0.1:{free_port()}",
@@ -171,4 +200,4 @@ def test_a_real_api_server_accepts_the_manifests(manifests, tmp_path):
             "--filename=-",
             input=manifests,
         )
-    assert applied.count("(server dry run)") == manifests.count("\nkind: ") == 19
+    assert applied.count("(server dry run)") == manifests.count("\nkind: ") == 22

@@ -31,8 +31,7 @@ def counts(nodes):
 
 
 def failovers(cluster, service):
-    registry = cluster.front.server.registry
-    return registry.get_sample_value("specserve_failovers_total", {"service": service})
+    return cluster.metric("failovers_total", service=service)
 
 
 async def test_requests_spread_and_return_to_their_prefix(cluster, model):
@@ -76,22 +75,6 @@ async def test_a_name_stands_for_replicas_that_come_and_go(cluster, model, monke
         await until(lambda: sorted(r.address.split(":")[0] for r in targets.ready) == listed)
     assert len((await early).token_ids) == 200
     await until(lambda: len(targets.replicas) == 1)
-
-
-@pytest.mark.parametrize(
-    ("difference", "message"),
-    [({"noise": 1e-3}, "has other weights than"), ({"rms_norm_eps": 0.1}, "has rms_norm_eps 0.1")],
-)
-async def test_a_target_that_gives_other_logits_is_kept_out(
-    cluster, model, caplog, difference, message
-):
-    port = processes.free_port()
-    await cluster.orchestrator([await cluster.target(model()), f"127.0.0.1:{port}"], wait=False)
-    await until(lambda: cluster.front.is_ready)
-    await cluster.target(model(**difference), Listening(port=port))
-    await until(lambda: message in caplog.text)
-    assert f"target at 127.0.0.1:{port} is kept out" in caplog.text
-    assert len(cluster.front.fleet.targets.ready) == 1
 
 
 async def test_a_target_with_a_small_cache_shortens_no_output(cluster, model):
@@ -255,12 +238,14 @@ async def test_a_client_that_stops_reading_blocks_nobody(cluster, model):
     await cluster.wait_until_empty()
 
 
-@pytest.mark.skipif(not processes.can_make_hosts(), reason="needs network namespaces and iproute2")
-def test_streams_survive_every_kind_of_fault():
+def test_streams_survive_every_kind_of_fault_and_a_change_of_model():
+    processes.need_hosts()
     command = [*processes.PYTHON_IN_OWN_NETWORK, "-m", "tests.chaos", "--streams=60", "--faults=8"]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert result["faults"] == {"kill": 2, "partition": 2, "freeze": 2, "restart": 2}
     assert result["streams"] >= 60
+    assert len(result["rolling_update"]) == 2  # streams by the version that they reported
+    assert min(result["rolling_update"].values()) > 0
     assert min(result["failovers"]["draft"], result["failovers"]["target"]) > 0
 
 

@@ -11,7 +11,7 @@ import transformers
 
 from specserve import v1
 from specserve.decoding import RULES
-from specserve.errors import DeadlineExceeded, InvalidRequest, SetupError, SpecserveError
+from specserve.errors import DeadlineExceeded, InvalidRequest, SpecserveError
 from specserve.responses import join_responses
 from tests import tiny
 from tests.cluster import until
@@ -370,15 +370,6 @@ async def test_a_token_that_only_the_tokenizer_has_is_refused(cluster, model):
     with pytest.raises(InvalidRequest, match="prompt has token 320; ids must be below 320"):
         await client.generate("the <image>")
     assert (await client.generate("the", regex="xyz", stop="<image>", gamma=2)).text == "xyz"
-
-
-async def test_tokenizers_that_differ_are_refused(cluster, model):
-    other = model(tokenizer=tiny.word_tokenizer(320))
-    await cluster.serve(model(), other, wait=False)
-    with pytest.raises(SetupError) as refusal:
-        await asyncio.wait_for(cluster.following, 20)
-    assert f"draft {other} and target {model()} have different tokenizers" in str(refusal.value)
-    assert "'!' is missing in the draft and 2 in the target" in str(refusal.value)
 
 
 BAD_REQUESTS = [

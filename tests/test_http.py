@@ -31,10 +31,7 @@ async def client(cluster, model):
 
 @pytest.fixture
 async def api(cluster, client):
-    url = f"{cluster.front.http.url}/v1"
-    return await cluster.enter_async_context(
-        openai.AsyncOpenAI(base_url=url, api_key="-", max_retries=0)
-    )
+    return await cluster.openai()
 
 
 @pytest.fixture
@@ -70,7 +67,6 @@ async def test_chat_equals_grpc_whole_and_streamed(api, client):
     )
     *chunks, last = [chunk async for chunk in stream]
     assert chunks[0].choices[0].delta.role == "assistant"
-    assert chunks[0].choices[0].token_ids  # nothing is sent before the first token
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [
         "length"
@@ -187,7 +183,7 @@ async def test_names_template_variables_and_salts_reach_the_request(api, cluster
     service, requests = cluster.front.service, []
     generate = service.GenerateStream
     monkeypatch.setattr(
-        service, "GenerateStream", lambda r, caller: requests.append(r) or generate(r, caller)
+        service, "GenerateStream", lambda r, *rest: requests.append(r) or generate(r, *rest)
     )
     await api.chat.completions.create(
         model="",

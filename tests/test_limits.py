@@ -34,12 +34,12 @@ async def test_a_text_is_tokenised_only_as_far_as_the_limit(client, monkeypatch,
 
 async def test_counting_in_pieces_refuses_nothing_that_fits(cluster, client, monkeypatch):
     monkeypatch.setattr(prompt, "_PIECE", 37)
-    model, rng = await cluster.front.fleet.served_model(), random.Random(0)
+    model, rng = cluster.front.fleet.catalog.elect(""), random.Random(0)
     for _ in range(50):
         text = " ".join(rng.choices(" ".join(tiny.CORPUS).split(), k=rng.randint(20, 300)))
         tokens, message = model.tokenizer.encode(text).ids, v1.GenerateRequest(prompt=text)
         model.context_length = len(tokens) + 1
-        assert prompt.read_prompt(message, model) == tokens
+        assert prompt.read_prompt(message, model) == (tokens, None)
         model.context_length -= 1
         with pytest.raises(InvalidRequest, match=f"the limit is {len(tokens) - 1} tokens"):
             prompt.read_prompt(message, model)
@@ -60,31 +60,24 @@ async def test_a_body_of_millions_of_values_is_not_parsed(cluster, client, route
 
 
 @pytest.mark.parametrize("tokenizer", [tiny.byte_level_tokenizer(), tiny.sentencepiece_tokenizer()])
-async def test_output_that_never_ends_a_character_is_decoded_in_bounded_steps(
-    cluster, model, monkeypatch, tokenizer
-):
+async def test_output_that_never_ends_a_character_is_not_held_back(cluster, model, tokenizer):
     await cluster.serve(model(tokenizer=tokenizer))
-    *_, first, second, third = tokenizer.encode("中").ids
-    tokens = [first, second] * 700
-    if tokenizer is tiny.byte_level_tokenizer():  # the other spoils a whole run for one bad byte
-        tokens += [third, *random.Random(0).choices([first, second, third], [9, 1, 1], k=2000)]
-    lengths, decode = [], Detokenizer._decode
-    monkeypatch.setattr(Detokenizer, "_decode", lambda d, t: lengths.append(len(t)) or decode(d, t))
-    detokenizer = Detokenizer(cluster.front.fleet.model, [])
-    assert "".join(map(detokenizer.add, tokens)) + detokenizer.flush() == tokenizer.decode(tokens)
-    assert max(lengths) < 100
+    *_, first, second, _ = tokenizer.encode("中").ids
+    detokenizer = Detokenizer(cluster.front.fleet.catalog.elect(""), [], is_constrained=False)
+    assert "".join(map(detokenizer.add, [first, second] * 700)) == "\ufffd" * 699
+    assert detokenizer.flush() == "\ufffd"
 
 
 async def test_a_grammar_is_compiled_once_by_each_service_and_holds_up_no_batch(
     cluster, model, monkeypatch
 ):
-    threads, convert = [], grammar._to_grammar
+    threads, convert = [], grammar.to_lark
 
-    def watched(constraint):
+    def watched(*constraint):
         threads.append(threading.current_thread().name)
-        return convert(constraint)
+        return convert(*constraint)
 
-    monkeypatch.setattr(grammar, "_to_grammar", watched)
+    monkeypatch.setattr(grammar, "to_lark", watched)
     client = await cluster.serve(model(), model())
     for _ in range(2):
         assert len((await client.generate("the", regex="[a-z]{50}", gamma=2)).text) == 50

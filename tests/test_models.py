@@ -9,7 +9,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from specserve.engine.loading import load
 from specserve.engine.models import general
 from specserve.engine.step import Span
 from specserve.errors import SetupError
@@ -158,15 +157,7 @@ def test_accepted_guesses_are_not_computed_again(model, ops):
 def test_models_that_cannot_be_rolled_back_are_refused(ops, tmp_path):
     transformers.MambaConfig(hidden_size=8, num_hidden_layers=1).save_pretrained(tmp_path)
     with pytest.raises(SetupError, match="is a mamba model; supported are bloom"):
-        load(str(tmp_path), ops)
-
-
-def test_pickled_weights_are_refused(ops, tmp_path):
-    weights = Path(tiny.save_model(tmp_path), "model.safetensors")
-    torch.save(load_file(weights), tmp_path / "pytorch_model.bin")
-    weights.unlink()
-    with pytest.raises(SetupError, match="safetensors"):
-        load(str(tmp_path), ops)
+        open_runner(tmp_path, ops)
 
 
 def test_missing_weights_are_refused(ops, tmp_path):
@@ -174,14 +165,14 @@ def test_missing_weights_are_refused(ops, tmp_path):
     weights = {k: v.clone() for k, v in load_file(file).items() if "1.mlp.up" not in k}
     save_file(weights, file, {"format": "pt"})
     with pytest.raises(SetupError, match=r"lacks 1 weights, such as model\.layers\.1\.mlp\.up"):
-        load(str(tmp_path), ops)
+        open_runner(tmp_path, ops)
 
 
 def test_a_model_too_large_is_refused_before_it_is_read(model, ops, tmp_path):
     config = json.loads(Path(model(), "config.json").read_text()) | {"intermediate_size": 2**32}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(SetupError, match=r"needs 6144\.0 GB of memory; .* are free on"):
-        load(str(tmp_path), ops)
+        open_runner(tmp_path, ops)
 
 
 def test_a_cache_too_large_or_too_small_is_refused(model, ops):

@@ -1,6 +1,8 @@
 """Tiny random transformers models, and transformers' own answers to compare with."""
 
 import functools
+import json
+from pathlib import Path
 
 import torch
 import transformers
@@ -54,6 +56,7 @@ FAMILIES = {
     ),
     "llama-gelu": ("llama", _SHAPE | {"hidden_act": "gelu"}),
     "mistral": ("mistral", _SHAPE | {"sliding_window": 9}),
+    "ministral": ("ministral", _SHAPE | MIXED_LAYERS | {"head_dim": 16}),
     "qwen2": ("qwen2", _SHAPE | MIXED_LAYERS | {"use_sliding_window": True}),
     "qwen3": ("qwen3", _SHAPE | {"head_dim": 32, "rope_parameters": _YARN}),
     "gemma": ("gemma", _SHAPE | {"head_dim": 32}),
@@ -85,6 +88,7 @@ def byte_level_tokenizer():
     return tokenizer
 
 
+@functools.cache
 def sentencepiece_tokenizer():
     """As in Llama 2: words carry their leading space, and unknown characters fall back to bytes."""
     words = sorted({f"▁{word}" for word in CORPUS[0].split()} | {"▁", "ing", "s"})
@@ -94,6 +98,17 @@ def sentencepiece_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return tokenizer
+
+
+@functools.cache
+def t5_tokenizer():
+    """SentencePiece with no bytes to fall back on."""
+    words = [f"▁{word}" for word in sorted(set(CORPUS[0].split()))]
+    pieces = ["<s>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyzé", *words]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 2))
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     return tokenizer
 
 
@@ -116,6 +131,8 @@ def save_model(
     tokenizer=None,
     eos=EOS,
     shard="1GB",
+    template=CHAT_TEMPLATE,
+    generation=(),
     **overrides,
 ):
     """`noise` makes a draft: a model that resembles the one with the same seed."""
@@ -141,9 +158,24 @@ def save_model(
             weight.data = values + is_scale if strength is None else weight.data + strength * values
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
     ).save_pretrained(folder)
+    edit_json(f"{folder}/generation_config.json", **dict(generation))
     return str(folder)
+
+
+def edit_json(file, **changes):
+    """None removes a key."""
+    content = json.loads(Path(file).read_text()) | changes
+    removed = {key for key, value in changes.items() if value is None}
+    Path(file).write_text(json.dumps({k: v for k, v in content.items() if k not in removed}))
+
+
+def with_tokens(tokenizer, added=(), special=()):
+    extended = Tokenizer.from_str(tokenizer.to_str())
+    extended.add_tokens(list(added))
+    extended.add_special_tokens(list(special))
+    return extended
 
 
 @functools.cache

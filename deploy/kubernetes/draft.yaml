@@ -9,12 +9,13 @@ spec:
     metadata:
       labels: { app: draft }
     spec:
+      terminationGracePeriodSeconds: 45
       containers:
         - name: specserve
           args: [draft]
           env:
             - name: SPECSERVE_MODEL
-              valueFrom: { configMapKeyRef: { name: models, key: draft } }
+              valueFrom: { configMapKeyRef: { name: draft, key: model } }
           resources:
             requests: { cpu: "2", memory: 8Gi }
             limits: { nvidia.com/gpu: 1 }

@@ -12,7 +12,6 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # a Service named specserve would set SPECSERVE_PORT
-      terminationGracePeriodSeconds: 45
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -26,7 +25,7 @@ spec:
             - { name: SPECSERVE_PROBE_PORT, value: "50059" }
             - { name: SPECSERVE_METRICS_PORT, value: "9090" }
             - name: SPECSERVE_SERVICE_TOKEN
-              valueFrom: { secretKeyRef: { name: keys, key: service-token } }
+              valueFrom: { secretKeyRef: { name: service-token, key: value } }
           ports:
             - { name: metrics, containerPort: 9090 }
           # A model service answers once its model is downloaded and loaded: allow an hour.

@@ -15,12 +15,23 @@ patches:
 images:
   - { name: specserve-model, newName: specserve, newTag: cuda }
   - { name: specserve-orchestrator, newName: specserve, newTag: orchestrator }
+# Each has its own ConfigMap or Secret, so that a change restarts only the pods that read it.
 configMapGenerator:
-  - name: models
+  - name: target
     literals:
-      - target=HuggingFaceTB/SmolLM2-1.7B-Instruct
-      - draft=HuggingFaceTB/SmolLM2-135M-Instruct
+      - model=HuggingFaceTB/SmolLM2-1.7B-Instruct
+      # What clients call it. Keep this when you change the model, and no request fails.
+      - served-model-name=default
+  - name: draft
+    literals:
+      - model=HuggingFaceTB/SmolLM2-135M-Instruct
 # Write secrets.env first: see docs/deployment.md. git ignores it.
 secretGenerator:
-  - name: keys
-    envs: [secrets.env]
+  - { name: keys, envs: [secrets.env], options: { disableNameSuffixHash: true } }
+  - { name: api-key, literals: [value=] }
+  - { name: service-token, literals: [value=] }
+replacements:
+  - source: { kind: Secret, name: keys, fieldPath: data.api-key }
+    targets: [{ select: { kind: Secret, name: api-key }, fieldPaths: [data.value] }]
+  - source: { kind: Secret, name: keys, fieldPath: data.service-token }
+    targets: [{ select: { kind: Secret, name: service-token }, fieldPaths: [data.value] }]

@@ -9,6 +9,7 @@ spec:
     metadata:
       labels: { app: orchestrator }
     spec:
+      terminationGracePeriodSeconds: 45
       containers:
         - name: specserve
           args: [orchestrator]
@@ -17,7 +18,7 @@ spec:
             - { name: SPECSERVE_TARGETS, value: "target:50052" }
             - { name: SPECSERVE_DRAFTS, value: "draft:50051" }
             - name: SPECSERVE_API_KEY
-              valueFrom: { secretKeyRef: { name: keys, key: api-key } }
+              valueFrom: { secretKeyRef: { name: api-key, key: value } }
           resources:
             requests: { cpu: "1", memory: 512Mi }
           # New connections arrive until every node has heard that this pod is leaving.

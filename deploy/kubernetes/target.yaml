@@ -5,16 +5,25 @@ metadata:
 spec:
   selector:
     matchLabels: { app: target }
+  # Orchestrators must have found a new pod, through DNS and its caches, before an old one goes.
+  minReadySeconds: 35
+  strategy:
+    rollingUpdate: { maxUnavailable: 0 }
   template:
     metadata:
       labels: { app: target }
     spec:
+      terminationGracePeriodSeconds: 915
       containers:
         - name: specserve
           args: [target]
           env:
             - name: SPECSERVE_MODEL
-              valueFrom: { configMapKeyRef: { name: models, key: target } }
+              valueFrom: { configMapKeyRef: { name: target, key: model } }
+            - name: SPECSERVE_SERVED_MODEL_NAME
+              valueFrom: { configMapKeyRef: { name: target, key: served-model-name } }
+            # The last pod of a version has nobody to hand its streams to, so let them finish.
+            - { name: SPECSERVE_DRAIN_SECONDS, value: "900" }
           resources:
             requests: { cpu: "2", memory: 16Gi }
             limits: { nvidia.com/gpu: 1 }

@@ -13,6 +13,7 @@ from google.protobuf import json_format
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from orchestrator.catalog import Pin
 from orchestrator.http import guards
 from orchestrator.http.replies import Json, Reply
 from orchestrator.http.requests import Chat, Completion, Generation, Prediction
@@ -51,12 +52,25 @@ def build_app(
     async def chat(request: Request, caller: Caller) -> Response:
         return await _complete(service, request, Chat, caller)
 
+    def describe(model: v1.Model) -> Json:
+        entry = {"id": model.name, "object": "model", "created": started, "owned_by": "specserve"}
+        defaults = model.default_sampling.ListFields()
+        return entry | {
+            "max_model_len": model.context_length,
+            "has_chat_template": model.has_chat_template,
+            "system_fingerprint": model.system_fingerprint,
+            # Rounded, since float32 holds 0.6 as 0.6000000238.
+            "default_sampling": {field.name: round(value, 6) for field, value in defaults},
+        }
+
     @app.get("/v1/models")
     async def models(caller: Caller) -> Json:
-        model = await service.fleet.served_model()
-        entry = {"id": model.name, "object": "model", "created": started, "owned_by": "specserve"}
-        extras = {"max_model_len": model.context_length, "has_chat_template": bool(model.chat)}
-        return {"object": "list", "data": [entry | extras]}
+        info = await service.Info(v1.InfoRequest(), caller)
+        return {"object": "list", "data": [*map(describe, info.models)]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str, caller: Caller) -> Json:
+        return describe((await service.Info(v1.InfoRequest(model=name), caller)).models[0])
 
     @app.post("/predict")
     async def predict(request: Request, caller: Caller) -> Response:
@@ -103,13 +117,17 @@ async def _complete(
     service: OrchestratorService, request: Request, kind: type[Generation], caller: bytes
 ) -> Response:
     body, messages = await _read(request, kind)
-    reply = Reply(body, (await service.fleet.served_model()).name)
-    parts = merge([service.GenerateStream(message, caller) for message in messages])
+    pin = Pin(service.fleet.catalog, messages[0].model)
+    parts = merge([service.GenerateStream(message, caller, pin) for message in messages])
 
     async def chunks() -> AsyncGenerator[Json, None]:
         async with aclosing(parts):
+            index, part = await anext(parts)
+            reply = Reply(body, part)
+            for chunk in (*reply.openings(), reply.wrap([reply.choice(index, part)])):
+                yield chunk
             async for index, part in parts:
-                yield reply.wrap([reply.choice(index, part)], with_usage=False)
+                yield reply.wrap([reply.choice(index, part)])
         if body.stream_options.include_usage:
             yield reply.wrap([], with_usage=True)
 
@@ -118,6 +136,7 @@ async def _complete(
         async with aclosing(parts):
             async for index, part in parts:
                 outputs[index].append(part)
+        reply = Reply(body, outputs[0][0])
         choices = [reply.choice(index, join_responses(o)) for index, o in enumerate(outputs)]
         return reply.wrap(choices, with_usage=True)
 

@@ -14,9 +14,16 @@ from specserve.rpc.security import Access, is_loopback
 _STATUSES = (
     (errors.InvalidRequest, HTTPStatus.BAD_REQUEST),
     (errors.Unauthenticated, HTTPStatus.UNAUTHORIZED),
+    (errors.NotFound, HTTPStatus.NOT_FOUND),
+    (errors.Overflow, HTTPStatus.UNPROCESSABLE_ENTITY),
     (errors.Overloaded, HTTPStatus.TOO_MANY_REQUESTS),
     (errors.Unavailable, HTTPStatus.SERVICE_UNAVAILABLE),
     (errors.DeadlineExceeded, HTTPStatus.GATEWAY_TIMEOUT),
+)
+_CODES = (
+    (errors.ContextLengthExceeded, "context_length_exceeded"),
+    (errors.NotFound, "model_not_found"),
+    (errors.Overflow, "model_overflow"),
 )
 
 
@@ -59,9 +66,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = next(matches, HTTPStatus.INTERNAL_SERVER_ERROR), str(error)
     message = message.encode(errors="backslashreplace").decode()  # it may quote the request
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    return status, {
-        "error": {"message": message, "type": kind, "param": None, "code": status.name.lower()}
-    }
+    code = next((code for known, code in _CODES if isinstance(error, known)), status.name.lower())
+    return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 async def refuse(request: Request, error: Exception) -> JSONResponse:

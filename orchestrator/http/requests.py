@@ -1,65 +1,18 @@
-"""OpenAI's request bodies, as GenerateRequests. An unsupported field is refused by name."""
+"""OpenAI's request bodies, as GenerateRequests."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, StrictBool
 
+from orchestrator.http.body import Body
+from orchestrator.http.messages import ChatMessage
+from orchestrator.http.strict import close_objects
 from specserve import limits, v1
-from specserve.decoding import check_count
-from specserve.errors import InvalidRequest, require
+from specserve.errors import require
 from specserve.options import Options, build_request
 
-_CANNOT_CHANGE_OUTPUT = frozenset(
-    {"model", "user", "metadata", "store", "service_tier", "safety_identifier"}
-    | {f"prompt_cache_{name}" for name in ("key", "retention", "options", "breakpoint")}
-    | {"parallel_tool_calls", "prediction"}
-    | {"continuous_usage_stats", "include_obfuscation", "cache_control", "annotations"}
-)
-# Fields that we lack, with the values that ask for nothing.
-_NEUTRAL: Mapping[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_calls": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "suffix": ("",),
-    "echo": (False,),
-    "best_of": (1,),
-    "modalities": (["text"],),
-}
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        for name, value in (("the body", data), *data.items()):  # each bad entry would be an error
-            if isinstance(value, list | dict) and name != "prompt":
-                check_count(name[:200], value, limits.MAX_JSON_ENTRIES)
-        return {
-            name: value
-            for name, value in data.items()
-            if name not in _CANNOT_CHANGE_OUTPUT and value not in (None, *_NEUTRAL.get(name, ()))
-        }
-
-    @classmethod
-    def read(cls, data: bytes) -> Self:
-        try:
-            return cls.model_validate_json(data)
-        except ValidationError as failure:
-            errors = failure.errors(include_input=False, include_url=False)
-        error = max(errors, key=lambda e: (e["type"] == "extra_forbidden", len(e["loc"])))
-        # A union adds the name of the type that it tried.
-        path = [str(part) for part in error["loc"] if "[" not in str(part) and part != "str"]
-        field = ".".join(path)[:200] or "the body"
-        if error["type"] == "extra_forbidden":
-            raise InvalidRequest(f"{field} is not supported")
-        raise InvalidRequest(f"{field} is not valid: {error['msg']}")
+_MOST = 2**31 - 1  # some clients say "no limit" with a number that the wire cannot carry
+_Pairs = Annotated[list[tuple[int, StrictBool | float]], Field(fail_fast=True)]
 
 
 class StreamOptions(Body):
@@ -69,34 +22,47 @@ class StreamOptions(Body):
 class NamedSchema(Body):
     name: str = ""
     description: str = ""
-    strict: bool = True  # a schema is always enforced
+    strict: bool = False
     content: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    content: dict[str, Any] | None = Field(default=None, alias="schema")  # as llama.cpp has it
+
+    def constraint(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        if named := self.json_schema:
+            return close_objects(named.content) if named.strict else named.content
+        require(self.content or self.type == "json_object", "response_format needs json_schema")
+        return self.content or {"type": "object"}
 
 
 class StructuredOutputs(Body):
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
+    json_object: bool = False
     regex: str | None = None
     choices: list[str] | None = Field(default=None, alias="choice")
 
 
 class Generation(Body):
-    """What the two endpoints share. Names and meanings beyond OpenAI's follow vLLM."""
+    """What the two endpoints share. Names beyond OpenAI's follow vLLM and llama.cpp."""
 
+    model: str | None = None
     n: int = Field(1, ge=1, le=limits.MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    json_schema: dict[str, Any] | None = None
     max_completion_tokens: int | None = None
+    n_predict: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | list[str | None] = ""
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     rule: str | None = None
@@ -108,9 +74,11 @@ class Generation(Body):
     min_p: float | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int = -1
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: dict[int, float] | _Pairs | None = None
 
     def requests(self) -> list[v1.GenerateRequest]:
         """One for each choice. Choice i of a prompt uses the seed plus i."""
@@ -122,7 +90,7 @@ class Generation(Body):
                 request = build_request(**options | given)
                 size, most = size + request.ByteSize(), 4 * limits.MAX_REQUEST_BYTES
                 require(size <= most, f"prompt times n must take at most {most} bytes")
-                if self.seed is not None:
+                if request.sampling.HasField("seed"):
                     request.sampling.seed = (request.sampling.seed + index) % 2**64
                 requests.append(request)
         return requests
@@ -133,20 +101,37 @@ class Generation(Body):
 
     def _options(self) -> dict[str, Any]:
         options = {name: value for name, value in self if name in Options.__annotations__}
-        options |= dict(self.structured_outputs)
-        if self.max_completion_tokens is not None:
-            options["max_tokens"] = self.max_completion_tokens
-        if self.top_k == -1:  # how many clients say "off"
-            options["top_k"] = 0
+        limit = _first(self.max_completion_tokens, self.n_predict, self.max_tokens, -1)
+        options["max_tokens"] = None if limit == -1 else min(limit, _MOST)
+        penalty = options["repetition_penalty"] = _first(
+            self.repetition_penalty, self.repeat_penalty
+        )
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        options["stop"] = [stop for stop in stops if stop]
+        if isinstance(self.logit_bias, list):  # llama.cpp's pairs, in which false forbids a token
+            options["logit_bias"] = {t: -100 if b is False else b for t, b in self.logit_bias}
+        if self.top_k:
+            options["top_k"] = min(self.top_k, _MOST)
         if self.top_p == 0:  # OpenAI allows it, and it leaves the likeliest token
             options |= {"top_p": None, "top_k": 1}
-        if (form := self.response_format) and form.type != "text":
-            has_schema = form.json_schema or form.type == "json_object"
-            require(has_schema, "response_format needs json_schema")
-            is_alone = options["json_schema"] is None
-            require(is_alone, "set only one of response_format and structured_outputs")
-            options["json_schema"] = (form.json_schema or NamedSchema()).content
-        return options
+        penalises = self.presence_penalty or self.frequency_penalty or penalty not in (None, 1)
+        is_whole = self.repeat_last_n == -1 or not penalises
+        require(is_whole, "repeat_last_n is not supported: penalties count the whole text")
+        return options | self._constraint()
+
+    def _constraint(self) -> dict[str, Any]:
+        given, form = self.structured_outputs, self.response_format
+        schemas = [given.json_schema, self.json_schema, form and form.constraint()]
+        schemas = [schema for schema in schemas if schema is not None]
+        schemas += [{"type": "object"}] * given.json_object
+        require(len(schemas) < 2, "set only one of response_format and structured_outputs")
+        schema = schemas[0] if schemas else None
+        return {"json_schema": schema, "regex": given.regex, "choices": given.choices}
+
+
+def _first(*values: Any) -> Any:
+    """Of the spellings of one setting."""
+    return next((value for value in values if value is not None), None)
 
 
 _Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -155,32 +140,16 @@ _Ids = Annotated[list[int], Field(fail_fast=True)]
 class Completion(Generation):
     prompt: str | _Ids | Annotated[list[str | _Ids], Field(max_length=limits.MAX_CHOICES)]
     max_tokens: int | None = 16
-    logprobs: int | None = None
+    logprobs: StrictBool | int | None = None
+    add_special_tokens: Literal[True] = True
 
     def inputs(self) -> list[dict[str, Any]]:
         given: Any = self.prompt
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         prompts = [given] if is_one else given
-        return [
-            {"prompt" if isinstance(prompt, str) else "token_ids": prompt} for prompt in prompts
-        ]
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
-    name: str = ""
-
-    def plain(self) -> dict[str, str]:
-        content = self.content
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text, "name": self.name}
+        is_off = self.logprobs is None or self.logprobs is False
+        shared = {"logprobs": None if is_off else int(self.logprobs or 0)}
+        return [shared | {"prompt" if isinstance(p, str) else "token_ids": p} for p in prompts]
 
 
 class Chat(Generation):
@@ -188,6 +157,7 @@ class Chat(Generation):
         min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True
     )
     chat_template_kwargs: dict[str, Any] | None = None
+    add_special_tokens: Literal[False] = False
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.MAX_LOGPROBS)
 

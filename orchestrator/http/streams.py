@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Coroutine, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from fastapi import Response
@@ -55,7 +55,8 @@ class EventStream(Response):
         self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await while_connected(receive, self._send(send))
+        with suppress(ClientDisconnect):  # too late for a status, and nobody would read it
+            await while_connected(receive, self._send(send))
 
     async def _send(self, send: Send) -> None:
         async def write(data: str, more: bool = True) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from specserve.decoding import Decoding
 from specserve.engine.kernels.ops import Ops
-from specserve.grammar import GrammarState, Vocabulary
+from specserve.grammar import Grammars, GrammarState
 
 
 def to_device(ops: Ops, array: np.ndarray) -> Tensor:
@@ -23,10 +23,10 @@ def needs_adjusting(decoding: Decoding, length: int) -> bool:
 class Adjustments:
     """The bias, penalties, minimum length and grammar of one session."""
 
-    def __init__(self, ops: Ops, vocabulary: Vocabulary, decoding: Decoding, width: int) -> None:
+    def __init__(self, ops: Ops, grammars: Grammars, decoding: Decoding, width: int) -> None:
         self._ops, self._decoding, self._width = ops, decoding, width
         constraint = decoding.constraint
-        self._grammar = GrammarState(vocabulary, constraint) if constraint else None
+        self._grammar = GrammarState(grammars, constraint) if constraint else None
         self._bias = self._sparse(decoding.logit_bias)
         self._ends, _ = self._sparse(dict.fromkeys(decoding.end_tokens, 0))
         self._counts: dict[int, float] = {}  # in the output; 0 for a token only in the prompt

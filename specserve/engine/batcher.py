@@ -22,7 +22,7 @@ from specserve.engine.sampler import Draw
 from specserve.engine.scheduler import Job, Scheduler
 from specserve.engine.sequence import CachedSequence
 from specserve.engine.sessions import Sessions
-from specserve.errors import Overloaded, Superseded, UnknownSession
+from specserve.errors import NotFound, Overloaded, Superseded
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class Batcher:
             self._loop()
         except Exception:  # a replica that looked healthy and answered nothing would be worse
             log.exception("the engine has failed")
-            os._exit(1)
+            os._exit(os.EX_SOFTWARE)
 
     @torch.inference_mode()
     def _loop(self) -> None:
@@ -149,7 +149,7 @@ class Batcher:
             job, _ = max(batch, key=lambda entry: entry[1].rows)
             for other, _ in batch:  # the others start again from their tokens
                 if other is not job:
-                    self._abandon(other.session_id, UnknownSession("the pass was dropped"))
+                    self._abandon(other.session_id, NotFound("the pass was dropped"))
             self._abandon(job.session_id, Overloaded("the device is out of memory"))
         except torch.AcceleratorError:
             raise  # every later call to the device would fail too

@@ -1,6 +1,9 @@
 """Chooses the ops for a device."""
 
+import os
 import re
+import tempfile
+from pathlib import Path
 
 import torch
 
@@ -24,5 +27,7 @@ def open_device(name: str = "auto", threads: int | None = None) -> Ops:
         raise SetupError(f"--device {name}: torch {torch.__version__} sees {count} GPUs")
     from specserve.engine.kernels.cuda.ops import CudaOps
 
+    if "TRITON_CACHE_DIR" not in os.environ and not os.access(Path.home(), os.W_OK):
+        os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp()  # Triton cannot work without one
     torch.cuda.set_device(indices[0])
     return CudaOps([torch.device("cuda", index) for index in dict.fromkeys(indices)])

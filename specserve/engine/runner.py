@@ -10,7 +10,7 @@ from torch import Tensor
 from specserve import limits, v1
 from specserve.decoding import read_decoding
 from specserve.engine.kernels.ops import Ops
-from specserve.engine.loading import LoadedModel
+from specserve.engine.loader import LoadedModel
 from specserve.engine.pages import PagePool
 from specserve.engine.query import Answer, Query
 from specserve.engine.sampler import Draw, Sampler
@@ -35,7 +35,7 @@ class Runner:
         self._steps = StepBuffer(ops, devices, self.context_length + limits.MAX_TREE_NODES)
         self._logits = torch.empty((ops.max_rows, loaded.vocab_size), device=ops.device)
         self._usable_logits = self._logits[:, : loaded.usable_vocab_size]
-        self._sampler = Sampler(ops, loaded.vocabulary, self._usable_logits)
+        self._sampler = Sampler(ops, loaded.grammars, self._usable_logits)
         self._recording = functools.lru_cache(_SHAPES_REMEMBERED)(self._record)
 
     def new_sequence(self, scope: bytes) -> CachedSequence:

@@ -13,7 +13,7 @@ from specserve.engine.kernels.ops import Ops, Ranking
 from specserve.engine.query import Answer, Query, Residual
 from specserve.engine.ranker import Ranker, Settings
 from specserve.engine.sequence import CachedSequence
-from specserve.grammar import Vocabulary
+from specserve.grammar import Grammars
 from specserve.noise import Stream
 
 
@@ -36,8 +36,8 @@ class Draw:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, vocabulary: Vocabulary, logits: Tensor) -> None:
-        self._ops, self._vocabulary, self._logits = ops, vocabulary, logits
+    def __init__(self, ops: Ops, grammars: Grammars, logits: Tensor) -> None:
+        self._ops, self._grammars, self._logits = ops, grammars, logits
         self._ranker = Ranker(ops, logits)
 
     def sample(self, draws: Sequence[Draw]) -> None:
@@ -101,7 +101,7 @@ class Sampler:
 
     def _adjust(self, logits: Tensor, draw: Draw) -> None:
         sequence = draw.sequence
-        arguments = (self._ops, self._vocabulary, draw.query.decoding, logits.shape[1])
+        arguments = (self._ops, self._grammars, draw.query.decoding, logits.shape[1])
         try:
             adjustments = sequence.derived(Adjustments, *arguments)
             for row, node in zip(logits, draw.nodes, strict=True):

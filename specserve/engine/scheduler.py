@@ -1,6 +1,5 @@
 """Decides which calls get cache and rows in the next pass. It touches no tensors."""
 
-import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,13 +31,13 @@ class Job:
 class Scheduler:
     def __init__(self, pool: PagePool, sessions: Sessions[CachedSequence], ops: Ops) -> None:
         self._pool, self._sessions, self._ops = pool, sessions, ops
-        self._quickest_pass = math.inf
+        self._quickest_pass: float | None = None
         self._last_served: list[str] = []
         self.prompt_seconds = 0.0  # spent in passes that read a prompt
 
     def record(self, batch: list[tuple[Job, Span]], seconds: float) -> None:
         if any(span.outputs for _, span in batch):
-            self._quickest_pass = min(self._quickest_pass, seconds)
+            self._quickest_pass = min(self._quickest_pass or seconds, seconds)
         if any(span.rows - span.outputs > _CATCH_UP_ROWS for _, span in batch):
             self.prompt_seconds += seconds
         self._last_served = [job.session_id for job, _ in batch]
@@ -49,7 +48,7 @@ class Scheduler:
         Without this, the first to return would start a pass alone, the others would form the next,
         and each would be served half as often. Waiting pays if it is shorter than a pass.
         """
-        due, limit = 0.0, self._quickest_pass
+        due, limit = 0.0, self._quickest_pass or 0.0
         if sum(job.sequence.pending for job in jobs) >= self._ops.cheap_rows:
             limit /= 4  # the pass in hand is efficient already
         for session_id in self._last_served:

@@ -52,7 +52,7 @@ class CachedSequence(TokenSequence):
 
     def release(self) -> None:
         self._pool.give_back(self.pages)
-        self.pages, self._digests, self.computed = [], [], 0
+        self.pages, self._digests, self.computed, self.reused = [], [], 0, 0
 
     def pages_lacking(self, nodes: int) -> int:
         """Further pages needed for the tokens and a tree of `nodes`."""
@@ -127,3 +127,4 @@ class CachedSequence(TokenSequence):
             self._pool.give_back(self.pages[index:])
             del self.pages[index:], self._digests[index:]
             self.computed = index * self._pool.page_size
+        self.reused = min(self.reused, self.computed)

@@ -1,7 +1,6 @@
 """What the draft and target services have in common when they run a model."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,14 +11,15 @@ from specserve import v1
 from specserve.decoding import Decoding
 from specserve.engine.batcher import Batcher
 from specserve.engine.devices import open_device
-from specserve.engine.loading import load
+from specserve.engine.loader import load
 from specserve.engine.query import Program
 from specserve.engine.sequence import CachedSequence
 from specserve.engine.settings import ModelSettings
 from specserve.engine.sizing import open_runner
+from specserve.errors import SetupError
+from specserve.rpc.logs import startup
 from specserve.rpc.metrics import watch
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -27,14 +27,19 @@ class ModelService:
     def __init__(
         self, settings: ModelSettings, as_draft: bool, registry: CollectorRegistry
     ) -> None:
-        log.info("loading %s", settings.model)
         self.ops = open_device(settings.device, settings.threads)
-        self.loaded = load(settings.model, self.ops, settings.dtype, as_draft)
+        self.loaded = load(settings, self.ops, as_draft)
         # From here on the kernels have the cores. torch's idle threads would spin on them.
         torch.set_num_threads(1)
         cache_bytes = None if settings.cache_gb is None else int(settings.cache_gb * 2**30)
         self.runner = open_runner(self.loaded, self.ops, cache_bytes)
+        length = self.runner.context_length
+        if length < (settings.max_model_len or 0):
+            raise SetupError(f"the cache holds {length} tokens, which is under --max-model-len")
         self.runner.warm_up()
+        self._dtype = str(self.loaded.dtype).removeprefix("torch.")
+        summary = (self._dtype, self.ops.device, length, self.loaded.fingerprint)
+        startup.info("loaded %s: %s on %s, context %d, version %s", settings.model, *summary)
         # A request can do without a draft, so it never queues for one's cache.
         self.batcher = Batcher(self.runner, settings.session_ttl, queues_for_cache=not as_draft)
 
@@ -60,7 +65,7 @@ class ModelService:
         start: Callable[[CachedSequence], Program[T]],
     ) -> T:
         if decoding.constraint and not context.keep:  # here, it does not hold up a batch
-            await asyncio.to_thread(self.loaded.vocabulary.compile, decoding.constraint)
+            await asyncio.to_thread(self.loaded.grammars.compile, decoding.constraint)
         return await self.batcher.serve(context, nodes, start)
 
     async def Release(self, request: v1.ReleaseRequest, caller: bytes) -> v1.ReleaseResponse:
@@ -77,10 +82,10 @@ class ModelService:
             eos_token_ids=loaded.eos_tokens,
             tokenizer=loaded.tokenizer if request.include_tokenizer else None,
             device=str(self.ops.device),
-            dtype=str(loaded.dtype).removeprefix("torch."),
+            dtype=self._dtype,
             sessions=self.session_count,
             cache_tokens_used=pool.used * pool.page_size,
             cache_tokens=pool.count * pool.page_size,
             hardware_id=self.ops.hardware_id,
-            config=loaded.config,
+            default_sampling=loaded.default_sampling,
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from specserve import limits, v1
-from specserve.errors import UnknownSession, require
+from specserve.errors import NotFound, require
 from specserve.rpc import logs
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Sessions(Generic[S]):
     def rollback(self, session_id: str, keep: int) -> S:
         sequence = self.by_age.get(session_id)
         if sequence is None or len(sequence.tokens) < keep:
-            raise UnknownSession(f"this replica does not hold the session's first {keep} tokens")
+            raise NotFound(f"this replica does not hold the session's first {keep} tokens")
         if keep < len(sequence.tokens):
             sequence.truncate(keep)
         self.touch(session_id)

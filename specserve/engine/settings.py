@@ -4,10 +4,16 @@ from dataclasses import dataclass
 
 from specserve.engine.sessions import SESSION_TTL_SECONDS
 
+DRAFT_CACHE_SHARE = 0.15  # of memory that a target needs too
+
 
 @dataclass(frozen=True)
 class ModelSettings:
     model: str
+    revision: str | None = None
+    served_model_name: str | None = None
+    max_model_len: int | None = None
+    chat_template: str | None = None
     dtype: str = "auto"
     device: str = "auto"
     threads: int | None = None

@@ -7,13 +7,13 @@ import torch
 
 from specserve import limits, v1
 from specserve.engine.kernels.ops import Ops
-from specserve.engine.loading import LoadedModel
+from specserve.engine.loader import LoadedModel
 from specserve.engine.runner import Runner
+from specserve.engine.settings import DRAFT_CACHE_SHARE
 from specserve.errors import SetupError
 
 _FULL_SEQUENCES = 256  # by default, the cache is no larger than this many full contexts
 _IDLE_BYTES = 2**30  # of a default CPU cache, that may hold prefixes which no session uses
-_DRAFT_SHARE = 0.15  # of the free memory: a target may be about to load on the same device
 
 
 def open_runner(loaded: LoadedModel, ops: Ops, cache_bytes: int | None = None) -> Runner:
@@ -29,7 +29,8 @@ def open_runner(loaded: LoadedModel, ops: Ops, cache_bytes: int | None = None) -
         return Runner(loaded, ops, cache_bytes // page_bytes.total())
 
     def pages_that_fit() -> int:
-        share = _DRAFT_SHARE if loaded.is_draft else ops.cache_share
+        share = DRAFT_CACHE_SHARE if loaded.is_draft else ops.cache_share
+        share /= ops.cache_padding(loaded.model.attention)
         fitting = (int(share * ops.free_memory(d)) // size for d, size in page_bytes.items())
         most = _FULL_SEQUENCES * (loaded.context_length + limits.MAX_TREE_NODES) // ops.page_size
         return min(most, *fitting)

@@ -76,6 +76,9 @@ class CarrierStream:
     def is_open(self) -> bool:
         return not self._reader.done()
 
+    def close(self) -> None:
+        self._stream.cancel()
+
     async def call(self, method: str, request: bytes, timeout: float) -> bytes:
         call = v1.Call(id=next(self._ids), method=method, request=request)
         future = self._waiting[call.id] = asyncio.get_running_loop().create_future()

@@ -19,14 +19,23 @@ SERVER_OPTIONS = (
     ("grpc.server.max_pending_requests", _BURST),
     ("grpc.server.max_pending_requests_hard_limit", _BURST),
 )
-CLIENT_OPTIONS = (("grpc.max_receive_message_length", _REPLY_BYTES),)
-# Between services, a frozen or unreachable replica must fail its calls within seconds.
+_LARGE_REPLIES = ("grpc.max_receive_message_length", _REPLY_BYTES)
+
+
+def _pings(every_ms: int, timeout_ms: int) -> tuple[tuple[str, int], ...]:
+    """While a call is open. They fail it when the other end is frozen or unreachable."""
+    return (
+        ("grpc.keepalive_time_ms", every_ms),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    )
+
+
+CLIENT_OPTIONS = (_LARGE_REPLIES, *_pings(10_000, 10_000))
+REPLICA_PINGS = _pings(_PING_MS, 4000)
 REPLICA_OPTIONS = (
-    *CLIENT_OPTIONS,
-    ("grpc.keepalive_time_ms", _PING_MS),
-    ("grpc.keepalive_timeout_ms", 4000),
-    ("grpc.http2.ping_timeout_ms", 4000),
-    ("grpc.http2.max_pings_without_data", 0),
+    _LARGE_REPLIES,
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.min_reconnect_backoff_ms", 4000),  # despite its name, the time allowed for connecting

@@ -1,9 +1,13 @@
-"""Logs as JSON, a line each. They hold ids, counts and times: never prompts, outputs or keys."""
+"""Logs, a line each. They hold ids, counts and times: never prompts, outputs or keys."""
 
 import json
 import logging
 import sys
 from datetime import UTC, datetime
+
+# What someone who waits for the services wants to know, without a line for each request.
+startup = logging.getLogger("specserve.startup")
+LEVELS = ("debug", "info", "startup", "warning", "error")
 
 
 class JsonFormatter(logging.Formatter):
@@ -24,12 +28,28 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(entry)
 
 
-def configure(service: str, level: str) -> None:
+class TextFormatter(logging.Formatter):
+    def __init__(self, service: str) -> None:
+        super().__init__()
+        self._service = service
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        details = "".join(f"  {k}={v}" for k, v in getattr(record, "fields", {}).items())
+        start = f"{self.formatTime(record, '%H:%M:%S')} {self._service:<12}"
+        return f"{start} {level}{record.message}{details}"
+
+
+def configure(service: str, level: str, form: str) -> None:
+    """`form` is json, text, or auto: text on a terminal."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(JsonFormatter(service))
+    is_text = form == "text" or (form == "auto" and sys.stderr.isatty())
+    handler.setFormatter((TextFormatter if is_text else JsonFormatter)(service))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in ("specserve", "orchestrator", "draft_service", "target_service"):
-        logging.getLogger(package).setLevel(level.upper())
+        logging.getLogger(package).setLevel("WARNING" if level == "startup" else level.upper())
+    if level == "startup":
+        startup.setLevel(logging.INFO)
 
 
 def fields(**values: object) -> dict[str, object]:

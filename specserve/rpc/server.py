@@ -83,9 +83,7 @@ class Server:
         """Ask for no more work, and wait a while for the work in hand."""
         self._draining = True
         await self.set_ready(False)
-        deadline = time.monotonic() + self._listening.drain_seconds
-        while is_busy() and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+        await wait_while(is_busy, self._listening.drain_seconds)
 
     async def stop(self, grace: float = 0.2) -> None:
         await asyncio.gather(*(server.stop(grace) for server in self._servers))
@@ -113,6 +111,12 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         reason = (error.strerror or str(error)).split(" (while")[0]
         raise SetupError(f"cannot listen on {join_address(host, port)}: {reason}") from None
+
+
+async def wait_while(is_busy: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while is_busy() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
 
 
 def calm_the_collector() -> None:

@@ -52,20 +52,30 @@ class Choices(_message.Message):
     def __init__(self, values: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Decoding(_message.Message):
-    __slots__ = ("sampling", "rule", "prompt_length", "min_tokens", "end_token_ids", "constraint")
+    __slots__ = ("sampling", "rule", "prompt_length", "min_tokens", "end_token_ids", "constraint", "thinking")
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     END_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINT_FIELD_NUMBER: _ClassVar[int]
+    THINKING_FIELD_NUMBER: _ClassVar[int]
     sampling: Sampling
     rule: str
     prompt_length: int
     min_tokens: int
     end_token_ids: _containers.RepeatedScalarFieldContainer[int]
     constraint: Constraint
-    def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., rule: _Optional[str] = ..., prompt_length: _Optional[int] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ...) -> None: ...
+    thinking: Thinking
+    def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., rule: _Optional[str] = ..., prompt_length: _Optional[int] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., thinking: _Optional[_Union[Thinking, _Mapping]] = ...) -> None: ...
+
+class Thinking(_message.Message):
+    __slots__ = ("opening", "closing")
+    OPENING_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    opening: str
+    closing: str
+    def __init__(self, opening: _Optional[str] = ..., closing: _Optional[str] = ...) -> None: ...
 
 class Context(_message.Message):
     __slots__ = ("session_id", "keep", "append", "cache_scope")
@@ -116,14 +126,7 @@ class ModelInfoRequest(_message.Message):
     def __init__(self, include_tokenizer: bool = ...) -> None: ...
 
 class ModelInfoResponse(_message.Message):
-    __slots__ = ("model", "fingerprint", "vocab_size", "context_length", "eos_token_ids", "tokenizer", "device", "dtype", "sessions", "cache_tokens_used", "cache_tokens", "hardware_id", "config")
-    class ConfigEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    __slots__ = ("model", "fingerprint", "vocab_size", "context_length", "eos_token_ids", "tokenizer", "device", "dtype", "sessions", "cache_tokens_used", "cache_tokens", "hardware_id", "default_sampling")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -136,7 +139,7 @@ class ModelInfoResponse(_message.Message):
     CACHE_TOKENS_USED_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HARDWARE_ID_FIELD_NUMBER: _ClassVar[int]
-    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     model: str
     fingerprint: str
     vocab_size: int
@@ -149,8 +152,8 @@ class ModelInfoResponse(_message.Message):
     cache_tokens_used: int
     cache_tokens: int
     hardware_id: str
-    config: _containers.ScalarMap[str, str]
-    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer: _Optional[_Union[Tokenizer, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., sessions: _Optional[int] = ..., cache_tokens_used: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., hardware_id: _Optional[str] = ..., config: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    default_sampling: Sampling
+    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer: _Optional[_Union[Tokenizer, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., sessions: _Optional[int] = ..., cache_tokens_used: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., hardware_id: _Optional[str] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
 
 class Tokenizer(_message.Message):
     __slots__ = ("json", "chat_template", "special_tokens")

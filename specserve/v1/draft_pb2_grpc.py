@@ -28,6 +28,8 @@ if _version_not_supported:
 
 class DraftStub(object):
     """Guesses what the target will say. It affects speed, never the output.
+
+    A draft of your own needs only Propose and Info: see examples/draft.
     """
 
     def __init__(self, channel):
@@ -55,6 +57,8 @@ class DraftStub(object):
 
 class DraftServicer(object):
     """Guesses what the target will say. It affects speed, never the output.
+
+    A draft of your own needs only Propose and Info: see examples/draft.
     """
 
     def Propose(self, request, context):
@@ -106,6 +110,8 @@ def add_DraftServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Draft(object):
     """Guesses what the target will say. It affects speed, never the output.
+
+    A draft of your own needs only Propose and Info: see examples/draft.
     """
 
     @staticmethod

@@ -25,33 +25,35 @@ _sym_db = _symbol_database.Default()
 from specserve.v1 import common_pb2 as specserve_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fspecserve/v1/orchestrator.proto\x12\x0cspecserve.v1\x1a\x19specserve/v1/common.proto\"\xbc\x03\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.specserve.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x17\n\nmax_tokens\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x15\n\x08logprobs\x18\t \x01(\rH\x01\x88\x01\x01\x12\x0c\n\x04rule\x18\n \x01(\t\x12\x12\n\x05gamma\x18\x0b \x01(\rH\x02\x88\x01\x01\x12(\n\x08sampling\x18\x0c \x01(\x0b\x32\x16.specserve.v1.Sampling\x12,\n\nconstraint\x18\r \x01(\x0b\x32\x18.specserve.v1.Constraint\x12\r\n\x05trace\x18\x0e \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0f \x01(\t\x12\x12\n\ncache_salt\x18\x10 \x01(\tB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\x08\n\x06_gamma\"6\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x93\x03\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12%\n\x07origins\x18\x03 \x03(\x0e\x32\x14.specserve.v1.Origin\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.specserve.v1.TokenLogprob\x12#\n\x06pieces\x18\x05 \x03(\x0b\x32\x13.specserve.v1.Piece\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x12\"\n\x05usage\x18\x08 \x01(\x0b\x32\x13.specserve.v1.Usage\x12&\n\x07timings\x18\t \x01(\x0b\x32\x15.specserve.v1.Timings\x12\x16\n\x0enum_spec_steps\x18\n \x01(\r\x12\x18\n\x10num_draft_tokens\x18\x0b \x01(\r\x12!\n\x19num_accepted_draft_tokens\x18\x0c \x01(\r\x12\x1e\n\x16mean_acceptance_length\x18\r \x01(\x02\"o\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x13\n\x0btoken_bytes\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\'\n\x03top\x18\x04 \x03(\x0b\x32\x1a.specserve.v1.TokenLogprob\"\'\n\x05Piece\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08rejected\x18\x02 \x03(\t\"f\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x14\n\x0ctotal_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\"\xa8\x01\n\x07Timings\x12\x16\n\x0e\x66irst_token_ms\x18\x01 \x01(\x02\x12\x10\n\x08total_ms\x18\x02 \x01(\x02\x12\x19\n\x11tokens_per_second\x18\x03 \x01(\x02\x12\x10\n\x08\x64raft_ms\x18\x04 \x01(\x02\x12\x11\n\tverify_ms\x18\x05 \x01(\x02\x12\x13\n\x0bsampling_ms\x18\x06 \x01(\x02\x12\x0e\n\x06rpc_ms\x18\x07 \x01(\x02\x12\x0e\n\x06rounds\x18\x08 \x01(\r\"\r\n\x0bInfoRequest\"\xc2\x01\n\x0cInfoResponse\x12\x14\n\x0ctarget_model\x18\x01 \x01(\t\x12\x13\n\x0b\x64raft_model\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x19\n\x11has_chat_template\x18\x05 \x01(\x08\x12\x17\n\x0ftarget_replicas\x18\x06 \x01(\r\x12\x16\n\x0e\x64raft_replicas\x18\x07 \x01(\r\x12\x0f\n\x07version\x18\x08 \x01(\t*[\n\x06Origin\x12\x16\n\x12ORIGIN_UNSPECIFIED\x10\x00\x12\x10\n\x0cORIGIN_DRAFT\x10\x01\x12\x15\n\x11ORIGIN_CORRECTION\x10\x02\x12\x10\n\x0cORIGIN_BONUS\x10\x03\x32\xeb\x01\n\x0cOrchestrator\x12I\n\x08Generate\x12\x1d.specserve.v1.GenerateRequest\x1a\x1e.specserve.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1d.specserve.v1.GenerateRequest\x1a\x1e.specserve.v1.GenerateResponse0\x01\x12=\n\x04Info\x12\x19.specserve.v1.InfoRequest\x1a\x1a.specserve.v1.InfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fspecserve/v1/orchestrator.proto\x12\x0cspecserve.v1\x1a\x19specserve/v1/common.proto\"\xcb\x03\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.specserve.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x17\n\nmax_tokens\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x15\n\x08logprobs\x18\t \x01(\rH\x01\x88\x01\x01\x12\x0c\n\x04rule\x18\n \x01(\t\x12\x12\n\x05gamma\x18\x0b \x01(\rH\x02\x88\x01\x01\x12(\n\x08sampling\x18\x0c \x01(\x0b\x32\x16.specserve.v1.Sampling\x12,\n\nconstraint\x18\r \x01(\x0b\x32\x18.specserve.v1.Constraint\x12\r\n\x05trace\x18\x0e \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0f \x01(\t\x12\x12\n\ncache_salt\x18\x10 \x01(\t\x12\r\n\x05model\x18\x11 \x01(\tB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\x08\n\x06_gamma\"Q\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x19\n\x11reasoning_content\x18\x04 \x01(\t\"\xd9\x03\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12%\n\x07origins\x18\x03 \x03(\x0e\x32\x14.specserve.v1.Origin\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.specserve.v1.TokenLogprob\x12#\n\x06pieces\x18\x05 \x03(\x0b\x32\x13.specserve.v1.Piece\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x12\"\n\x05usage\x18\x08 \x01(\x0b\x32\x13.specserve.v1.Usage\x12&\n\x07timings\x18\t \x01(\x0b\x32\x15.specserve.v1.Timings\x12\x16\n\x0enum_spec_steps\x18\n \x01(\r\x12\x18\n\x10num_draft_tokens\x18\x0b \x01(\r\x12!\n\x19num_accepted_draft_tokens\x18\x0c \x01(\r\x12\x1e\n\x16mean_acceptance_length\x18\r \x01(\x02\x12\r\n\x05model\x18\x0e \x01(\t\x12\x1a\n\x12system_fingerprint\x18\x0f \x01(\t\x12\x19\n\x11reasoning_content\x18\x10 \x01(\t\"\x98\x01\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x13\n\x0btoken_bytes\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\'\n\x03top\x18\x04 \x03(\x0b\x32\x1a.specserve.v1.TokenLogprob\x12\x13\n\x0btext_offset\x18\x05 \x01(\r\x12\x12\n\nis_special\x18\x06 \x01(\x08\"B\n\x05Piece\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08rejected\x18\x02 \x03(\t\x12\x19\n\x11reasoning_content\x18\x03 \x01(\t\"\x80\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x14\n\x0ctotal_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x05 \x01(\r\"\xa8\x01\n\x07Timings\x12\x16\n\x0e\x66irst_token_ms\x18\x01 \x01(\x02\x12\x10\n\x08total_ms\x18\x02 \x01(\x02\x12\x19\n\x11tokens_per_second\x18\x03 \x01(\x02\x12\x10\n\x08\x64raft_ms\x18\x04 \x01(\x02\x12\x11\n\tverify_ms\x18\x05 \x01(\x02\x12\x13\n\x0bsampling_ms\x18\x06 \x01(\x02\x12\x0e\n\x06rpc_ms\x18\x07 \x01(\x02\x12\x0e\n\x06rounds\x18\x08 \x01(\r\"\x1c\n\x0bInfoRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xe7\x01\n\x0cInfoResponse\x12\x14\n\x0ctarget_model\x18\x01 \x01(\t\x12\x13\n\x0b\x64raft_model\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x19\n\x11has_chat_template\x18\x05 \x01(\x08\x12\x17\n\x0ftarget_replicas\x18\x06 \x01(\r\x12\x16\n\x0e\x64raft_replicas\x18\x07 \x01(\r\x12\x0f\n\x07version\x18\x08 \x01(\t\x12#\n\x06models\x18\t \x03(\x0b\x32\x13.specserve.v1.Model\"\xc7\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1a\n\x12system_fingerprint\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\r\x12\x19\n\x11has_chat_template\x18\x04 \x01(\x08\x12\x30\n\x10\x64\x65\x66\x61ult_sampling\x18\x05 \x01(\x0b\x32\x16.specserve.v1.Sampling\x12\x17\n\x0ftarget_replicas\x18\x06 \x01(\r\x12\x16\n\x0e\x64raft_replicas\x18\x07 \x01(\r*[\n\x06Origin\x12\x16\n\x12ORIGIN_UNSPECIFIED\x10\x00\x12\x10\n\x0cORIGIN_DRAFT\x10\x01\x12\x15\n\x11ORIGIN_CORRECTION\x10\x02\x12\x10\n\x0cORIGIN_BONUS\x10\x03\x32\xeb\x01\n\x0cOrchestrator\x12I\n\x08Generate\x12\x1d.specserve.v1.GenerateRequest\x1a\x1e.specserve.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1d.specserve.v1.GenerateRequest\x1a\x1e.specserve.v1.GenerateResponse0\x01\x12=\n\x04Info\x12\x19.specserve.v1.InfoRequest\x1a\x1a.specserve.v1.InfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'specserve.v1.orchestrator_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ORIGIN']._serialized_start=1626
-  _globals['_ORIGIN']._serialized_end=1717
+  _globals['_ORIGIN']._serialized_start=2088
+  _globals['_ORIGIN']._serialized_end=2179
   _globals['_GENERATEREQUEST']._serialized_start=77
-  _globals['_GENERATEREQUEST']._serialized_end=521
-  _globals['_MESSAGE']._serialized_start=523
-  _globals['_MESSAGE']._serialized_end=577
-  _globals['_GENERATERESPONSE']._serialized_start=580
-  _globals['_GENERATERESPONSE']._serialized_end=983
-  _globals['_TOKENLOGPROB']._serialized_start=985
-  _globals['_TOKENLOGPROB']._serialized_end=1096
-  _globals['_PIECE']._serialized_start=1098
-  _globals['_PIECE']._serialized_end=1137
-  _globals['_USAGE']._serialized_start=1139
-  _globals['_USAGE']._serialized_end=1241
-  _globals['_TIMINGS']._serialized_start=1244
-  _globals['_TIMINGS']._serialized_end=1412
-  _globals['_INFOREQUEST']._serialized_start=1414
-  _globals['_INFOREQUEST']._serialized_end=1427
-  _globals['_INFORESPONSE']._serialized_start=1430
-  _globals['_INFORESPONSE']._serialized_end=1624
-  _globals['_ORCHESTRATOR']._serialized_start=1720
-  _globals['_ORCHESTRATOR']._serialized_end=1955
+  _globals['_GENERATEREQUEST']._serialized_end=536
+  _globals['_MESSAGE']._serialized_start=538
+  _globals['_MESSAGE']._serialized_end=619
+  _globals['_GENERATERESPONSE']._serialized_start=622
+  _globals['_GENERATERESPONSE']._serialized_end=1095
+  _globals['_TOKENLOGPROB']._serialized_start=1098
+  _globals['_TOKENLOGPROB']._serialized_end=1250
+  _globals['_PIECE']._serialized_start=1252
+  _globals['_PIECE']._serialized_end=1318
+  _globals['_USAGE']._serialized_start=1321
+  _globals['_USAGE']._serialized_end=1449
+  _globals['_TIMINGS']._serialized_start=1452
+  _globals['_TIMINGS']._serialized_end=1620
+  _globals['_INFOREQUEST']._serialized_start=1622
+  _globals['_INFOREQUEST']._serialized_end=1650
+  _globals['_INFORESPONSE']._serialized_start=1653
+  _globals['_INFORESPONSE']._serialized_end=1884
+  _globals['_MODEL']._serialized_start=1887
+  _globals['_MODEL']._serialized_end=2086
+  _globals['_ORCHESTRATOR']._serialized_start=2182
+  _globals['_ORCHESTRATOR']._serialized_end=2417
 # @@protoc_insertion_point(module_scope)

@@ -8,32 +8,36 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class VerifyRequest(_message.Message):
-    __slots__ = ("context", "decoding", "proposal", "logprobs")
+    __slots__ = ("context", "decoding", "proposal", "logprobs", "fingerprint")
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     DECODING_FIELD_NUMBER: _ClassVar[int]
     PROPOSAL_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     context: _common_pb2.Context
     decoding: _common_pb2.Decoding
     proposal: _common_pb2.Proposal
     logprobs: int
-    def __init__(self, context: _Optional[_Union[_common_pb2.Context, _Mapping]] = ..., decoding: _Optional[_Union[_common_pb2.Decoding, _Mapping]] = ..., proposal: _Optional[_Union[_common_pb2.Proposal, _Mapping]] = ..., logprobs: _Optional[int] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, context: _Optional[_Union[_common_pb2.Context, _Mapping]] = ..., decoding: _Optional[_Union[_common_pb2.Decoding, _Mapping]] = ..., proposal: _Optional[_Union[_common_pb2.Proposal, _Mapping]] = ..., logprobs: _Optional[int] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class VerifyResponse(_message.Message):
-    __slots__ = ("acceptance", "corrections", "logprobs", "total_ms", "last_pass", "cached_tokens")
+    __slots__ = ("acceptance", "corrections", "logprobs", "total_ms", "last_pass", "cached_tokens", "overflows")
     ACCEPTANCE_FIELD_NUMBER: _ClassVar[int]
     CORRECTIONS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_MS_FIELD_NUMBER: _ClassVar[int]
     LAST_PASS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OVERFLOWS_FIELD_NUMBER: _ClassVar[int]
     acceptance: _containers.RepeatedScalarFieldContainer[float]
     corrections: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     total_ms: float
     last_pass: Pass
     cached_tokens: int
-    def __init__(self, acceptance: _Optional[_Iterable[float]] = ..., corrections: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., total_ms: _Optional[float] = ..., last_pass: _Optional[_Union[Pass, _Mapping]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    overflows: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, acceptance: _Optional[_Iterable[float]] = ..., corrections: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., total_ms: _Optional[float] = ..., last_pass: _Optional[_Union[Pass, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., overflows: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Pass(_message.Message):
     __slots__ = ("rows", "sequences", "model_ms", "sampling_ms", "steps")

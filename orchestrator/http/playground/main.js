@@ -49,11 +49,12 @@ async function show(panel, request) {
       const origin = event.origins[index].replace("ORIGIN_", "").toLowerCase();
       counts[origin] += 1;
       if (piece.rejected) panel.querySelector("pre").append(element("del", piece.rejected.join("|")));
+      if (piece.reasoningContent) panel.querySelector("pre").append(element("i", piece.reasoningContent, origin));
       panel.querySelector("pre").append(element("span", piece.text ?? "", origin));
     });
     if (started) tokens += event.tokenIds.length;
     started ??= performance.now();
-    result.text += event.text ?? "";
+    result.text += (event.reasoningContent ?? "") + (event.text ?? "");
     result.seconds = (performance.now() - started) / 1000;
     result.seed = event.seed ?? "0";
 
@@ -69,8 +70,9 @@ async function show(panel, request) {
 
 async function run(compare) {
   const content = $("prompt").value;
-  const hasTemplate = (await servedModel()).has_chat_template;
+  const { id, has_chat_template: hasTemplate } = await servedModel();
   const request = {
+    model: id,
     ...(hasTemplate ? { messages: [{ role: "user", content }] } : { prompt: content }),
     maxTokens: $("max-tokens").valueAsNumber,
     sampling: { temperature: $("temperature").valueAsNumber, seed: $("seed").value || undefined },

@@ -85,6 +85,9 @@ class Ops(Protocol):
 
     def cache(self, layers: Sequence[Attention], pages: int, dtype: torch.dtype) -> Cache: ...
 
+    def cache_padding(self, layers: Sequence[Attention]) -> float:
+        """The memory that a cache takes, over that of its keys and values."""
+
     def gather(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
         """out = table[indices]"""
 

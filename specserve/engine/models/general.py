@@ -9,14 +9,14 @@ from transformers import AttentionInterface
 
 from specserve.engine.kernels.ops import Attention, Ops
 from specserve.engine.models import bloom
-from specserve.engine.models.weights import PROJECTIONS, take_matrix, take_table
+from specserve.engine.models.weights import PROJECTIONS, project, take_matrix, take_table
 from specserve.engine.step import POSITION, TOKEN, Step
 
 # Each is tested against transformers. A model may hide state or a mask from the attention
 # function, which would give wrong text with no error, so the others are refused.
 FAMILY = frozenset(
     {"bloom", "gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "granite"}
-    | {"llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3", "starcoder2"}
+    | {"llama", "ministral", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3", "starcoder2"}
 )
 
 
@@ -42,7 +42,7 @@ class Projection(nn.Module):
         out = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._dtype)
         if out.numel():
             rows = x.reshape(-1, x.shape[-1]).contiguous()
-            self._ops.linear(rows, self._matrix, out.view(-1, self._outputs))
+            project(self._ops, rows, self._matrix, out.view(-1, self._outputs))
         return out
 
 

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from specserve.engine import placement
 from specserve.engine.kernels.ops import Attention, Ops
-from specserve.engine.models.weights import take_matrix, take_table
+from specserve.engine.models.weights import device_of, project, take_matrix, take_table
 from specserve.engine.step import TOKEN, Step
 
-FAMILY = frozenset({"llama", "mistral", "qwen2", "qwen3"})
+FAMILY = frozenset({"llama", "ministral", "mistral", "qwen2", "qwen3"})
 
 
 def is_supported(config: Any) -> bool:
@@ -62,7 +61,7 @@ class Llama:
         self._head = take_matrix(ops, quantise, source.lm_head.to(ops.device))
         self._norm = _vector(body.norm).to(ops.device)
         rotary = _rotary_table(body.rotary_emb, context_length)
-        devices = [placement.device_of(layer) for layer in body.layers]
+        devices = [device_of(layer) for layer in body.layers]
         tables = {device: rotary.to(device) for device in {ops.device, *devices}}
         self._layers = [
             _take_layer(layer, config, device, tables[device], ops, quantise)
@@ -121,17 +120,17 @@ class Llama:
             hidden.copy_(entering)
         for layer in layers:
             ops.rms_norm(hidden, layer.attention_norm, eps, out=normed)
-            ops.linear(normed, layer.qkv, out=qkv)
+            project(ops, normed, layer.qkv, out=qkv)
             ops.attention(qkv, layer.attention, cache, step, out=mixed)
-            ops.linear(mixed, layer.output, out=hidden, add=True)
+            project(ops, mixed, layer.output, out=hidden, add=True)
             ops.rms_norm(hidden, layer.mlp_norm, eps, out=normed)
-            ops.linear(normed, layer.gate_up, out=gate_up)
+            project(ops, normed, layer.gate_up, out=gate_up)
             ops.swiglu(gate_up, out=gated)
-            ops.linear(gated, layer.down, out=hidden, add=True)
+            project(ops, gated, layer.down, out=hidden, add=True)
         if count := len(logits):
             ops.gather(hidden, step.outputs, out=normed[:count])
             ops.rms_norm(normed[:count], self._norm, eps, out=hidden[:count])
-            ops.linear(hidden[:count], self._head, out=logits)
+            project(ops, hidden[:count], self._head, out=logits)
 
 
 def _vector(norm: Any) -> Tensor:
@@ -152,8 +151,9 @@ def _take_layer(
     layer: Any, config: Any, device: torch.device, rotary: Tensor, ops: Ops, quantise: bool
 ) -> Layer:
     attention, mlp = layer.self_attn, layer.mlp
-    # Mistral has one window for all layers, Qwen one for each, and Llama none whatever it declares.
-    window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", 0)
+    # A layer knows its own window, but for Mistral's. Llama has none, whatever it declares.
+    shared = config.sliding_window if config.model_type == "mistral" else 0
+    window = getattr(attention, "sliding_window", shared)
     head_norms = None
     if hasattr(attention, "q_norm"):
         head_norms = torch.stack([_vector(attention.q_norm), _vector(attention.k_norm)])

@@ -67,7 +67,8 @@ def _bias_and_mask(a: Any, scores: Any, start: int, row: Any, head: int) -> None
     if a.soft_cap:
         cap, twice_inverse = np.float32(a.soft_cap), np.float32(2 / a.soft_cap)
         for i in range(len(scores)):  # cap * tanh(score / cap)
-            scores[i] = cap - (cap + cap) / (exp(scores[i] * twice_inverse) + np.float32(1))
+            capped = cap - (cap + cap) / (exp(scores[i] * twice_inverse) + np.float32(1))
+            scores[i] = capped if scores[i] == scores[i] else scores[i]
 
     position, prefix, ancestors = row[POSITION], row[PREFIX], row[ANCESTORS]
     oldest = position - a.window + 1 if a.window else 0
@@ -92,11 +93,12 @@ def _bias_and_mask(a: Any, scores: Any, start: int, row: Any, head: int) -> None
 def _exponentiate(scores: Any) -> Any:
     """Turn scores into weights, and return the factor that makes them add up to 1."""
     peak = largest(np.int64(scores.ctypes.data), len(scores))
-    total = 0
+    total, overflows = 0, np.int32(0)
     for i in range(len(scores)):
+        overflows |= np.int32(scores[i] != scores[i])  # `exp` would turn the NaN into a weight
         scores[i] = exp(scores[i] - peak)
         total += to_int32(scores[i] * np.float32(_ONE) + np.float32(0.5))
-    return np.float32(_ONE / total)
+    return np.float32(np.nan if overflows else _ONE / total)
 
 
 @kernel

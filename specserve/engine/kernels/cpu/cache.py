@@ -71,6 +71,14 @@ def _rotate(x: Any, angles: Any) -> None:
         high[i] = second * cosines[i] + first * sines[i]
 
 
+@kernel
+def _fits(element_type: int, key: Any, value: Any) -> bool:
+    limit, fits = np.float32(65520 if element_type == FLOAT16 else 3.39e38), True
+    for i in range(len(key)):
+        fits &= (abs(key[i]) < limit) & (abs(value[i]) < limit)
+    return fits
+
+
 STORE = arguments(f"{LAYOUT} qkv heads rows row_count rotary head_norms", "eps")
 
 
@@ -95,6 +103,11 @@ def store(record: int, kv_head: int, scratch: int) -> None:
         page, offset = divmod(rows[row, ADDRESS], PANEL)
         keys = a.keys + page_offset(a, kv_head, page)
         values = a.values + page_offset(a, kv_head, page)
+        if not _fits(element_type, key, value):
+            # Rows that cannot see this slot still multiply its value by 0, so that must be finite.
+            # Those that see it learn of the overflow from the key.
+            for i in range(len(key)):
+                key[i], value[i] = np.nan, 0
         for i in range(len(key)):
             _write(keys, element_type, _key_index(element_type, offset, i), key[i])
             _write(values, element_type, _value_index(element_type, offset, i), value[i])

@@ -8,10 +8,10 @@ About one step in a hundred has a weight that is smaller still. It is kept whole
 and its place holds _ESCAPE and the distance to it. Either way, the sums get the very same weights.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -21,6 +21,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from specserve.engine.kernels.cpu import tile
+from specserve.engine.kernels.cpu.compiling import compile_cached
 from specserve.engine.kernels.cpu.intrinsics import (
     I8,
     I16,
@@ -115,7 +116,6 @@ def _lowest_magnitude(weights: Any) -> int:
     return max(0, (int(largest) >> 8) - 7)
 
 
-@numba.njit(cache=True)
 def _encode(panels: int, count: int, steps: int, block: int, out: int, blocks_bytes: int) -> int:
     """Returns how many steps escape. If `blocks_bytes` is 0, it only counts, in one step's room.
 
@@ -144,13 +144,18 @@ def _encode(panels: int, count: int, steps: int, block: int, out: int, blocks_by
     return escapes
 
 
+@functools.cache
+def _encoder() -> Any:
+    return compile_cached(_encode, "i8(i8, i8, i8, i8, i8, i8)", "weight packer")
+
+
 def compress(panels: Tensor) -> Tensor | None:
     """`panels` is [panels, steps, 32] pairs. None if its weights are not of the usual kind."""
     (count, steps, _), room = panels.shape, allocate((_WHOLE_BYTES,), torch.uint8)
-    escapes = _encode(panels.data_ptr(), count, steps, tile.BLOCK_STEPS, room.data_ptr(), 0)
+    escapes = _encoder()(panels.data_ptr(), count, steps, tile.BLOCK_STEPS, room.data_ptr(), 0)
     if escapes > _MOST_ESCAPES * count * steps:
         return None
     blocks_bytes = count * (steps * _STEP_BYTES + -(-steps // tile.BLOCK_STEPS) * _TABLE_BYTES)
     out = allocate((blocks_bytes + escapes * _WHOLE_BYTES,), torch.uint8)
-    _encode(panels.data_ptr(), count, steps, tile.BLOCK_STEPS, out.data_ptr(), blocks_bytes)
+    _encoder()(panels.data_ptr(), count, steps, tile.BLOCK_STEPS, out.data_ptr(), blocks_bytes)
     return out

@@ -86,6 +86,10 @@ class CpuOps:
         storage = allocate((pages, math.prod(shape) + elements), dtype)
         return CpuCache(storage[:, :-elements].unflatten(1, shape), head_dim, self._run)
 
+    def cache_padding(self, layers: Sequence[Attention]) -> float:
+        heads, head_dim = 2 * len(layers) * layers[0].kv_heads, layers[0].head_dim
+        return (heads + 1) / heads * (head_dim + -head_dim % PANEL) / head_dim
+
     def gather(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
         self._run(
             Kernel.GATHER,

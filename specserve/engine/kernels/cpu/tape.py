@@ -15,11 +15,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 
 from specserve.engine.kernels.cpu import attention, cache, matmul, rowwise, sampling
+from specserve.engine.kernels.cpu.compiling import compile_cached
 from specserve.engine.kernels.cpu.intrinsics import (
     atomic_claim,
     atomic_increment,
@@ -103,7 +103,6 @@ def _compile_player() -> Any:
     sources = hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()[:7]
     version = int.from_bytes(sources, "little")
 
-    @numba.njit("i8(i8[:, ::1], i8[::1], i8, b1)", nogil=True, cache=True)
     def play(lines: Any, counters: Any, scratch: int, to_the_end: bool) -> int:
         claimed = np.int64(counters.ctypes.data)
         finished = claimed + CACHE_LINE
@@ -124,7 +123,7 @@ def _compile_player() -> Any:
             _wait(finished, lines[-1, _END])
         return version
 
-    return play
+    return compile_cached(play, "i8(i8[:, ::1], i8[::1], i8, b1)", "kernels")
 
 
 class Player:

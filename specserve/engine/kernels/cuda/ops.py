@@ -77,6 +77,9 @@ class CudaOps:
     def cache(self, layers: Sequence[Attention], pages: int, dtype: torch.dtype) -> CudaCache:
         return CudaCache(self, layers, pages, dtype)
 
+    def cache_padding(self, layers: Sequence[Attention]) -> float:
+        return 1
+
     def gather(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
         torch.index_select(table, 0, indices, out=out)
 
@@ -87,7 +90,9 @@ class CudaOps:
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
         weight, bias = matrix
-        if add:
+        if add and out.dtype != x.dtype:  # an adapter's part of the logits
+            out += x @ weight
+        elif add:
             out.addmm_(x, weight)
         elif out.dtype == x.dtype:
             torch.mm(x, weight, out=out)

@@ -65,5 +65,11 @@ def rotate_and_store(
         tl.store(start + dims, x.to(qkv.dtype.element_ty), inside)
     elif address >= 0:
         at = (address * KV_HEADS + head - HEADS) * DIM + dims
-        tl.store(keys + at, x.to(keys.dtype.element_ty), inside)
-        tl.store(values + at, tl.load(start + KV_HEADS * DIM + dims, inside), inside)
+        key = x.to(keys.dtype.element_ty)
+        value = tl.load(start + KV_HEADS * DIM + dims, inside, other=0)
+        # Rows that cannot see this slot still multiply its value by 0, so that must be finite.
+        # Those that see it learn of the overflow from the key.
+        sizes = tl.abs(key.to(tl.float32)) + tl.abs(value.to(tl.float32))
+        overflows = tl.sum(tl.where(inside & ~(sizes < float("inf")), 1, 0)) > 0
+        tl.store(keys + at, tl.where(overflows, float("nan"), x).to(key.dtype), inside)
+        tl.store(values + at, tl.where(overflows, 0, value).to(value.dtype), inside)

@@ -34,9 +34,3 @@ def device_map(name: str, config: Any, dtype: torch.dtype, ops: Ops) -> dict[str
         f"{name} needs {needed / 2**30:.1f} GB of memory; "
         f"{total / 2**30:.1f} GB are free on {', '.join(map(str, ops.devices))}"
     )
-
-
-def device_of(module: Any) -> torch.device:
-    """Where a module's weights are. Ask before they are taken."""
-    device: torch.device = next(module.parameters()).device
-    return device

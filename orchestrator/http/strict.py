@@ -1,0 +1,62 @@
+"""OpenAI's `strict`: an object has only the keys that its schema names."""
+
+import copy
+from typing import Any
+
+from specserve.errors import require
+from specserve.grammar.subschemas import Schema, listed, named, referent, walk
+
+_IN_PLACE = ("allOf", "anyOf", "oneOf")
+_MOST_VISITS = 1_000_000
+
+
+def close_objects(schema: Schema) -> Schema:
+    """An object that names no key, or has its own additionalProperties, is left as it is."""
+    root = copy.deepcopy(schema)
+    closer, nodes = _Closer(root), list(walk(root))
+    inner = {id(part) for node in nodes for part in listed(node, *_IN_PLACE)}
+    closed = [(node, closer.close(node, {})) for node in nodes if id(node) not in inner]
+    for node, replacement in closed:  # only now, since parts are copied from the open schemas
+        node.clear()
+        node.update(replacement)
+    return root
+
+
+class _Closer:
+    """Schemas that apply to one object together must each allow the keys of the others."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root, self._visits = root, 0
+
+    def close(self, node: Any, beside: Schema, path: tuple[int, ...] = ()) -> Any:
+        if not isinstance(node, dict):
+            return node
+        closed, together = dict(node), beside | self._keys(node, "allOf")
+        allowed, shared = together | self._keys(node, *_IN_PLACE), referent(self._root, node)
+        self._visits += len(allowed)
+        is_new = isinstance(shared, dict) and id(shared) not in path
+        if is_new and allowed.keys() != self._keys(shared, *_IN_PLACE).keys():  # it needs a copy
+            own = {k: v for k, v in shared.items() if k not in ("$defs", "definitions", "$id")}
+            closed["allOf"], path = [own, *listed(node, "allOf")], (*path, id(shared))
+            del closed["$ref"]
+        for keyword in closed.keys() & _IN_PLACE:
+            others = allowed if keyword == "allOf" else together  # branches share no keys
+            closed[keyword] = [self.close(part, others, path) for part in listed(closed, keyword)]
+        if node.keys() & {"properties", "patternProperties"} and "additionalProperties" not in node:
+            closed["properties"] = allowed | named(node, "properties")
+            closed["additionalProperties"] = False
+        return closed
+
+    def _keys(self, start: Schema, *through: str) -> Schema:
+        """The keys that a schema names, and those that it refers to or lists, each allowed."""
+        keys: Schema = {}
+        nodes, seen = [start], set()
+        for node in nodes:  # which grows
+            if isinstance(node, dict) and id(node) not in seen:
+                seen.add(id(node))
+                names = [*named(node, "properties"), *map(str, listed(node, "required"))]
+                keys |= dict.fromkeys(names, True)
+                nodes += [referent(self._root, node), *listed(node, *through)]
+                self._visits += 1 + len(names)
+        require(self._visits < _MOST_VISITS, "the schema has too many parts to be made strict")
+        return keys

@@ -1,0 +1,73 @@
+"""A model's files on this machine: its own, or a base model's and an adapter's."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from specserve.engine.loader import hub
+from specserve.engine.loader.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    adapter_files,
+    model_files,
+    read_json,
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    base: Path
+    adapter: Path | None = None
+
+    @property
+    def weights(self) -> list[Path]:
+        files = [self.base / name for name in model_files(self.base)]
+        if self.adapter:
+            files += [self.adapter / name for name in adapter_files(self.adapter)]
+        return files
+
+    @property
+    def configs(self) -> list[Path]:
+        return [self.base / CONFIG, *([self.adapter / ADAPTER_CONFIG] if self.adapter else [])]
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """An adapter may bring a tokenizer and a template of its own."""
+        if self.adapter and (self.adapter / "tokenizer.json").exists():
+            return self.adapter
+        return self.base
+
+    @contextlib.contextmanager
+    def base_alone(self) -> Iterator[Path]:
+        """A folder in which transformers finds no adapter to apply in its own way."""
+        if self.adapter != self.base:
+            yield self.base
+            return
+        with tempfile.TemporaryDirectory() as view:
+            for file in self.base.iterdir():
+                if file.name != ADAPTER_CONFIG:
+                    Path(view, file.name).symlink_to(file.absolute())
+            yield Path(view)
+
+
+def locate(name: str, revision: str | None) -> Checkpoint:
+    folder = _folder(name, revision)
+    adapter = read_json(folder / ADAPTER_CONFIG)
+    if adapter and not adapter_files(folder):
+        raise FileNotFoundError(f"it has an {ADAPTER_CONFIG}, but no adapter_model.safetensors")
+    if not adapter or model_files(folder):
+        return Checkpoint(folder, folder if adapter else None)
+    return Checkpoint(_folder(adapter["base_model_name_or_path"], adapter.get("revision")), folder)
+
+
+def _folder(name: str, revision: str | None) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if revision:
+            raise ValueError(f"{name} is a folder, which has no revision {revision}")
+        return path
+    if path.exists() or name.startswith(("/", ".", "~")):
+        raise FileNotFoundError(f"{name} is not a folder")
+    return hub.fetch(name, revision)

@@ -1,0 +1,91 @@
+"""Finds a model's files on the Hugging Face Hub, or in its cache. Only one revision is read."""
+
+import logging
+import os
+import tempfile
+import threading
+from concurrent.futures import Future
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants
+
+from specserve.engine.loader.files import ADAPTER_CONFIG, CONFIG, has_weights, weight_files
+from specserve.rpc.logs import startup
+
+log = logging.getLogger(__name__)
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+_UPDATE_SECONDS = 1.5  # that a cached model waits to hear of a newer commit
+_LOOKUP_SECONDS = 60.0
+
+
+def fetch(name: str, revision: str | None) -> Path:
+    """The folder of a snapshot that has all that loading needs."""
+    cached = _cached_snapshot(name, revision)
+    try:
+        listing = _look_up(name, revision, _UPDATE_SECONDS if cached else _LOOKUP_SECONDS)
+    except Exception as error:  # the Hub and its HTTP library share no base class
+        if not cached:
+            raise
+        startup.info("using the cached %s; asking the Hub gave %s", name, type(error).__name__)
+        return cached
+
+    names = {file.rfilename for file in listing.siblings}
+    small = [n for n in names if "/" not in n and any(fnmatch(n, kind) for kind in _SMALL_FILES)]
+    if cached and cached.name == listing.sha and all((cached / n).exists() for n in small):
+        return cached
+    startup.info("downloading %s", name)
+    source: dict[str, Any] = {"revision": revision, "cache_dir": _writable_cache()}
+    # Weights come last, so that a snapshot that has them is whole.
+    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=small, **source))
+    weights = weight_files(folder, names.__contains__)
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=small + weights, **source))
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    for cache in (constants.HF_HUB_CACHE, _spare_cache()):
+        for config in (CONFIG, ADAPTER_CONFIG):
+            found = huggingface_hub.try_to_load_from_cache(name, config, cache, revision)
+            if isinstance(found, str) and _is_ours(cache) and has_weights(Path(found).parent):
+                return Path(found).parent
+    return None
+
+
+def _look_up(name: str, revision: str | None, seconds: float) -> Any:
+    """In a thread, since a request's own timeout does not cover looking up the host."""
+    answer: Future[Any] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(huggingface_hub.model_info(name, revision=revision, timeout=seconds))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    return answer.result(seconds)
+
+
+def _writable_cache() -> str:
+    try:
+        Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=constants.HF_HUB_CACHE).close()
+    except OSError as error:  # such as a volume that belongs to root
+        spare = _spare_cache()
+        Path(spare).mkdir(mode=0o700, exist_ok=True)
+        if not _is_ours(spare):
+            raise
+        log.warning("downloading to %s, as the cache cannot be written: %s", spare, error)
+        os.environ.setdefault("HF_XET_CACHE", f"{spare}/xet")
+        return spare
+    return constants.HF_HUB_CACHE
+
+
+def _spare_cache() -> str:
+    return f"{tempfile.gettempdir()}/specserve-models-{os.getuid()}"
+
+
+def _is_ours(cache: str) -> bool:
+    """Anyone could have made the spare folder, and put another model in it."""
+    return cache != _spare_cache() or os.lstat(cache).st_uid == os.getuid()
