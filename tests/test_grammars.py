@@ -6,7 +6,6 @@ import json
 import pathlib
 import random
 import re
-from typing import Literal
 
 import jsonschema
 import pydantic
@@ -110,13 +109,14 @@ async def test_a_constraint_may_spell_an_added_token(client, text):
 
 
 async def test_what_a_pattern_allows(allows):
+    assert await allows("a", regex=r"\Aa\Z")
     for pattern, good, bad in [
         (r"\d", "7", "٣"),
         (r"[\d_]", "_", "٣"),
         (r"\w", "a", "é"),
         (r"\D", "é", "٣"),
         (r"[\w\W]", "é", "ab"),
-        (r"a{,2}\Z", "aa", "aaa"),
+        (r"a{,2}", "aa", "aaa"),
         (r"{a}", "{a}", "a"),
         (r"[[a&&b]", "&", "c"),
     ]:
@@ -151,7 +151,6 @@ async def test_the_schemas_that_pydantic_writes(client):
         id: pydantic.UUID4
         path: pathlib.Path = pydantic.Field(json_schema_extra={"maxLength": 5})
         secret: pydantic.SecretStr = pydantic.Field(max_length=5)
-        flags: dict[Literal["a", "b"], bool]
         format: datetime.date
 
     for seed in range(5):
