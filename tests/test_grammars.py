@@ -108,6 +108,15 @@ async def test_a_constraint_may_spell_an_added_token(client, text):
     assert json.loads((await client.generate("the", json_schema={"const": text})).text) == text
 
 
+async def test_a_stray_letter_does_not_decide_among_choices(cluster, client):
+    ids = tiny.byte_level_tokenizer().token_to_id
+    liking = {ids("t"): 9.0, ids("x"): 5.0, ids("the"): 1.0}
+    script(cluster.nodes[0], lambda _: dict.fromkeys(range(320), 0.0) | liking)
+    assert (await client.generate("a", choices=["the", "x"], temperature=0)).text == "x"
+    many = [f"x{number}" for number in range(300)]
+    assert (await client.generate("a", choices=many, temperature=0)).text in many
+
+
 async def test_what_a_pattern_allows(allows):
     assert await allows("a", regex=r"\Aa\Z")
     for pattern, good, bad in [

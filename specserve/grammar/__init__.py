@@ -9,10 +9,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from specserve import v1
 from specserve.errors import InvalidRequest, require
 from specserve.grammar.lark import to_lark
+from specserve.grammar.tokens import GrammarTokens
 from specserve.vocabulary import Vocabulary
 
 _GRAMMARS_REMEMBERED = 16
 _REASON_CHARACTERS = 500
+_NO_TOKEN = "the model has no token that could go on with it"
 
 
 class Grammars:
@@ -24,57 +26,34 @@ class Grammars:
         self.compile = functools.lru_cache(_GRAMMARS_REMEMBERED)(self._compile)
 
     def allows_start(self, constraint: bytes, text: str) -> bool:
+        if choices := v1.Decoding.FromString(constraint).constraint.choices.values:
+            return any(choice.startswith(text) for choice in choices)
         tokens = self._index.greedy_tokenize(text)
         return self.compile(constraint).deep_copy().try_consume_tokens(tokens) == len(tokens)
 
     @functools.cached_property
     def _index(self) -> LLTokenizer:
-        tokens = _Tokens(self._vocabulary, self.width, self._eos_tokens)
-        return LLTokenizer(TokenizerWrapper(tokens), eos_token=self._eos_tokens)
+        return LLTokenizer(TokenizerWrapper(self._tokens), eos_token=self._eos_tokens)
+
+    @functools.cached_property
+    def _tokens(self) -> GrammarTokens:
+        return GrammarTokens(self._vocabulary, self.width, self._eos_tokens)
+
+    def _spell(self, text: bytes) -> list[int]:
+        tokens = self._tokens(text)
+        require(self._tokens.join(tokens) == text, f"constraint: {_NO_TOKEN}")
+        return tokens
 
     def _compile(self, constraint: bytes) -> LLMatcher:
         """`constraint` is as in `Decoding`."""
         require(self._eos_tokens, "constraint needs a model that has an end token")
         message, limits = v1.Decoding.FromString(constraint), LLParserLimits(verbose_errors=False)
-        grammar = LLMatcher.grammar_from_lark(to_lark(message.constraint, message.thinking))
-        matcher = LLMatcher(self._index, grammar, log_level=0, limits=limits)
+        lark = to_lark(message.constraint, message.thinking, self._spell)
+        matcher = LLMatcher(
+            self._index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits
+        )
         _mask(matcher.deep_copy())  # refuses at once a grammar that allows no text
         return matcher
-
-
-class _Tokens:
-    """For llguidance. Left to itself, it would take every added token like <this> for special."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary, width: int, eos_tokens: list[int]) -> None:
-        self._vocabulary, self.eos_token_id = vocabulary, eos_tokens[0]
-        self.tokens = vocabulary.texts(width)
-        for token in eos_tokens:
-            self.tokens[token] = b""
-        self._by_text = {text: token for token, text in enumerate(self.tokens) if text}
-        self._longest = max(map(len, self._by_text))
-        self.special_token_ids = [token for token, text in enumerate(self.tokens) if not text]
-        for token in self.special_token_ids:
-            self.tokens[token] = b"\xff<[%d]>" % token  # llguidance's mark, which no text has
-
-    def __call__(self, text: bytes) -> list[int]:
-        """The tokens that a grammar forces for a text."""
-        try:
-            usual = self._vocabulary.spell(text.decode())
-            if b"".join(self.tokens[token] for token in usual) == text:
-                return usual
-        except Exception:  # tokenizers has no class of its own for a character that it lacks
-            pass
-        # The text is normalised by the tokenizer, or spells a special token.
-        tokens, start = [], 0
-        while start < len(text):
-            ends = range(min(len(text), start + self._longest), start, -1)
-            if (end := next((e for e in ends if text[start:e] in self._by_text), None)) is None:
-                break
-            tokens.append(self._by_text[text[start:end]])
-            start = end
-        return tokens
 
 
 class GrammarState:
@@ -109,7 +88,7 @@ def _mask(matcher: LLMatcher) -> bytes:
 def _reason(error: str) -> str:
     """Without the quoted grammar, which is ours and may be far longer than a status can be."""
     if "NoExtension" in error:
-        return "the model has no token that could go on with it"
+        return _NO_TOKEN
     if explained := re.search(r"^error: (.*)", error, re.MULTILINE):
         return f"a regular expression is not valid: {explained[1]}"
     lines = (line for line in error.splitlines() if not re.match(r"\s*(\d+ \||\^+$)", line))

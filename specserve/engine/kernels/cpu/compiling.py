@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,26 @@ import numba
 from specserve.rpc.logs import startup
 
 log = logging.getLogger(__name__)
+_LOADING_SECONDS = 2.0  # reading the cache takes less
 
 
 def compile_cached(function: Callable[..., Any], signature: str, purpose: str) -> Any:
+    message = f"compiling the {purpose} for this processor, which later starts can skip"
+    notice = threading.Timer(_LOADING_SECONDS, startup.info, [message])
+    notice.start()
+    try:
+        return _compile(function, signature, purpose)
+    finally:
+        notice.cancel()
+
+
+def _compile(function: Callable[..., Any], signature: str, purpose: str) -> Any:
     compiled = numba.njit(nogil=True)(function)
     try:
         compiled.enable_caching()  # a RuntimeError if no folder can be written
         folder, pattern = Path(compiled.stats.cache_path), f"*.{function.__name__}-*.nb[ic]"
         for file, _ in _unsealed(folder, pattern):  # Numba would run whatever it found there
             file.unlink(missing_ok=True)
-        if not any(folder.glob(pattern)):
-            startup.info("compiling the %s for this processor; later starts skip this", purpose)
         compiled.compile(signature)
         for file, digest in _unsealed(folder, pattern):
             _seal(file).write_bytes(digest)
