@@ -99,9 +99,8 @@ class Link:
             await old.close()
 
     async def _watch(self) -> AsyncIterator[int]:
-        async for answer in self._health.Watch(
-            health_pb2.HealthCheckRequest(service=self._service)
-        ):
+        question = health_pb2.HealthCheckRequest(service=self._service)
+        async for answer in self._health.Watch(question):
             yield answer.status
 
     async def _poll(self) -> AsyncIterator[int]:

@@ -12,7 +12,13 @@ from orchestrator.planner import Planner
 from orchestrator.prefixes import RecentPrefixes
 from orchestrator.turns import Turns
 from specserve import v1
-from specserve.errors import DeadlineExceeded, SpecserveError, Unauthenticated, Unavailable
+from specserve.errors import (
+    DeadlineExceeded,
+    SetupError,
+    SpecserveError,
+    Unauthenticated,
+    Unavailable,
+)
 from specserve.rpc.logs import startup
 
 log = logging.getLogger(__name__)
@@ -92,9 +98,8 @@ class Replica(Generic[M]):
                         self._refuse(f"it is not a {self.service} service")
                     self._set_serving(status == Health.SERVING and await self._greet(admit))
             except SpecserveError as error:
-                if reason != (
-                    reason := " to start" if _NOT_UP.search(str(error)) else f": {error}"
-                ):
+                now = " to start" if _NOT_UP.search(str(error)) else f": {error}"
+                if reason != (reason := now):
                     startup.info("waiting for the %s%s", self, reason)
             self._is_connected = False
             self._set_serving(False)
@@ -128,8 +133,8 @@ class Replica(Generic[M]):
         except Unauthenticated:
             self._refuse("it does not accept this orchestrator's --service-token")
             return False
-        except SpecserveError as error:
-            self._refuse(f"Info: {error}" if type(error) is SpecserveError else str(error))
+        except Exception as error:  # a SetupError, or an Info that fails or cannot be read
+            self._refuse(str(error) if isinstance(error, SetupError) else f"Info: {error}")
             return False
         if model is not self.model:
             self.planner, self.prefixes = Planner(), RecentPrefixes()

@@ -7,6 +7,7 @@ import pathlib
 import random
 import re
 
+import httpx
 import jsonschema
 import pydantic
 import pytest
@@ -118,7 +119,8 @@ async def test_a_stray_letter_does_not_decide_among_choices(cluster, client):
 
 
 async def test_what_a_pattern_allows(allows):
-    assert await allows("a", regex=r"\Aa\Z")
+    for anchored in (r"\Aa\Z", "^a$", "^a$|^b$", "(?i)^A$"):
+        assert await allows("a", regex=anchored)
     for pattern, good, bad in [
         (r"\d", "7", "٣"),
         (r"[\d_]", "_", "٣"),
@@ -229,3 +231,37 @@ async def test_strict_allows_only_the_named_keys(cluster, client, schema, expect
     for value in values:
         jsonschema.validate(value, schema)
     assert keys(values) == set(expected or ["a", "b", "properties", "x"])
+
+
+async def test_no_schema_however_odd_is_a_server_error(cluster, client):
+    rng, statuses = random.Random(0), set()
+    keywords = (
+        "type properties required allOf anyOf oneOf items prefixItems minItems $ref $defs enum"
+    )
+    keywords += " const pattern patternProperties propertyNames additionalProperties format maximum"
+    leaves = [None, True, False, 2, -1e300, "#", "#/allOf/0", "object", "array", "date", "[", "{1"]
+
+    def value(depth):
+        if depth and rng.random() < 0.5:
+            return {name: value(depth - 1) for name in rng.sample(keywords.split(), 2)}
+        return [value(depth - 1)] if depth and rng.random() < 0.4 else rng.choice(leaves)
+
+    def chain(width):
+        links = [
+            {"allOf": [{"$ref": f"#/anyOf/{n + 1}"}] * width, "required": [f"k{n}"]}
+            for n in range(600)
+        ]
+        return {"anyOf": [*links[: 600 // width**4], {}]}
+
+    schemas = [chain(1), chain(2), {"pattern": "{" + "1" * 10**5}]
+    schemas += [{name: value(3) for name in rng.sample(keywords.split(), 2)} for _ in range(500)]
+    async with httpx.AsyncClient(base_url=cluster.front.http.url) as http:
+        for schema in schemas:
+            form = {"type": "json_schema", "json_schema": {"strict": True, "schema": schema}}
+            body = {"prompt": "the", "max_tokens": 2, "response_format": form}
+            statuses.add((await http.post("/v1/completions", json=body)).status_code)
+            assert statuses <= {200, 400}, schema
+    assert statuses == {200, 400}
+    for depth in range(900, 1000):  # about as deep as Python can parse
+        with pytest.raises(InvalidRequest):
+            await client.generate("the", json_schema='{"items":' * depth + "{}" + "}" * depth)
