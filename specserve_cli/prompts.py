@@ -8,7 +8,7 @@ from specserve.errors import InvalidRequest, require
 from specserve.options import Options
 from specserve_cli import json_records, table_records
 
-_LABELS = ("id", "question_id", "category")
+_LABELS = ("id", "question_id", "category", "columns")
 _OPTIONS = frozenset({"prompt", *Options.__annotations__})
 
 
@@ -35,7 +35,7 @@ def read_prompts(file: Path) -> list[Prompt]:
         require("\0" not in text[:1000], "it is not UTF-8 text; save the file as UTF-8")
         records = json_records.read(text, suffix)
         if records is None:
-            records = table_records.read(text, suffix, columns=_OPTIONS.union(_LABELS))
+            records = table_records.read(text, suffix, known=_OPTIONS.union(_LABELS))
     except InvalidRequest as error:
         raise InvalidRequest(f"{file}: {error}") from None
     if records is None:

@@ -40,8 +40,16 @@ def test_every_layout_gives_the_same_records(tmp_path, name, content, lines):
     assert [prompt.line for prompt in prompts] == lines
 
 
+def test_a_column_of_the_users_own_is_kept(tmp_path):
+    (prompt,) = read(tmp_path, "p.csv", "Prompt,Expected answer\nWhy?,Because")
+    assert (prompt.options, prompt.labels) == (
+        {"prompt": "Why?"},
+        {"columns": {"expected_answer": "Because"}},
+    )
+
+
 def test_lines_that_only_resemble_records_are_text(tmp_path):
-    lines = ["[1] Fix this prompt, please", "prompt", '"quoted"', "a,b", "prompt, or late"]
+    lines = ["[1] Fix the title, prompt, and text", "prompt", '"quoted"', "a,b", "prompt, or late"]
     prompts = read(tmp_path, "p.txt", "\n".join(lines))
     assert [prompt.options["prompt"] for prompt in prompts] == lines
 
