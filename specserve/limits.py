@@ -15,6 +15,7 @@ MAX_SALT_CHARACTERS = 1024
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_SESSIONS = 4096
 MAX_CONSTRAINT_BYTES = 2**18
+MAX_SCHEMA_KEYS, MAX_SCHEMA_DEPTH = 10_000, 1000  # about half of what overflows an 8 MB stack
 MAX_CHOICES = 128  # of one HTTP request
 MAX_JSON_ENTRIES = 50_000  # of a list or object in an HTTP body, other than the prompt
 MAX_JSON_COMMAS, MAX_JSON_BRACKETS = 2**21, 2**18  # in an HTTP body, its texts included

@@ -197,6 +197,28 @@ async def test_a_text_that_the_tokenizer_cannot_spell_is_an_error(cluster, model
         await client.generate("the", choices=["the 日本"], gamma=3)
 
 
+def chain_of(length, reference):
+    links = {
+        f"{n}": {"$anchor": f"a{n}", "properties": {"a": {"$ref": reference(n + 1)}}}
+        for n in range(length)
+    }
+    return {"$ref": reference(0), "$defs": links | {f"{length}": {"$anchor": f"a{length}"}}}
+
+
+async def test_a_schema_cannot_overflow_the_stack(client):
+    assert await client.generate(
+        "the", json_schema=chain_of(495, "#/$defs/{}".format), max_tokens=1
+    )
+    for schema, message in [
+        (chain_of(2000, "#/$defs/{}".format), "over 1000 schemas deep"),
+        (chain_of(2000, lambda n: f"#/$defs/{n % 2000}"), "over 1000 schemas deep"),
+        (chain_of(2000, "#a{}".format), "over 1000 schemas deep"),
+        ({"required": [f"{n}" for n in range(29_000)]}, "over 10000 different keys"),
+    ]:
+        with pytest.raises(InvalidRequest, match=message):
+            await client.generate("the", json_schema=schema)
+
+
 FLAG = {"type": "boolean"}
 PART = {"type": "object", "properties": {"a": FLAG}, "required": ["a"]}
 OTHER = {"type": "object", "properties": {"b": FLAG}, "required": ["b"]}

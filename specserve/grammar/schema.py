@@ -10,6 +10,7 @@ from specserve.errors import InvalidRequest, require
 from specserve.grammar.dead_ends import remove_dead_ends
 from specserve.grammar.formats import translate_format
 from specserve.grammar.regex import translate_regex
+from specserve.grammar.size import check_size
 from specserve.grammar.subschemas import Schema, listed, named, referent, walk
 
 # Unbounded white space would let a model pad forever, and forbidding it would fight its habits.
@@ -38,6 +39,7 @@ def translate_schema(text: str) -> Schema:
     for node in walk(root):
         _translate(node)
     remove_dead_ends(root)
+    check_size(root)
     # With \u, a key could be spelt so that it passes for another, and escapes that one's schema.
     escapes = 'nrbtf\\"' + ("u" if _ONLY_ESCAPED.search(text) else "")
     return root | {

@@ -22,17 +22,21 @@ def named(node: Schema, keyword: str) -> Schema:
     return value if isinstance(value, dict) else {}
 
 
+def children(root: Schema, node: Schema) -> list[Schema]:
+    """A property called "format", or a constant, is never taken for a schema."""
+    found = [referent(root, node), *listed(node, *_ONE_OR_A_LIST)]
+    found += [inner for keyword in _BY_NAME for inner in named(node, keyword).values()]
+    return [child for child in found if isinstance(child, dict)]
+
+
 def walk(root: Schema) -> Iterator[Schema]:
-    """Each schema once. A property called "format", or a constant, is never taken for one."""
-    waiting: list[Any] = [root]
-    seen: set[int] = set()
+    """Each schema once, the root first."""
+    waiting, seen = [root], set()
     while waiting:
-        node = waiting.pop()
-        if isinstance(node, dict) and id(node) not in seen:
+        if id(node := waiting.pop()) not in seen:
             seen.add(id(node))
             yield node
-            waiting += [referent(root, node), *listed(node, *_ONE_OR_A_LIST)]
-            waiting += [inner for keyword in _BY_NAME for inner in named(node, keyword).values()]
+            waiting += children(root, node)
 
 
 def referent(root: Schema, node: Schema) -> Any:

@@ -1,0 +1,46 @@
+"""Refuses a schema on which llguidance's recursion would overflow the stack and end the process."""
+
+from collections import defaultdict
+from typing import Any
+
+from specserve import limits
+from specserve.errors import require
+from specserve.grammar.subschemas import Schema, children, listed, referent, walk
+
+
+def check_size(root: Schema) -> None:
+    nodes, objects = list(walk(root)), _objects(root)
+    keys = {key for found in objects for key in found}
+    keys.update(str(name) for node in nodes for name in listed(node, "required"))
+    limit = limits.MAX_SCHEMA_KEYS
+    require(len(keys) <= limit, f"constraint.json_schema has over {limit} different keys")
+
+    # Where only llguidance can follow the references, any object might be on one path.
+    is_opaque = any("$ref" in node and referent(root, node) is True for node in nodes)
+    is_opaque |= any(isinstance(n.get("$id", n.get("id")), str) for n in nodes[1:])
+    depth, limit = len(objects) if is_opaque else _depth(root, nodes), limits.MAX_SCHEMA_DEPTH
+    require(depth <= limit, f"constraint.json_schema may lead over {limit} schemas deep")
+
+
+def _objects(root: Schema) -> list[Schema]:
+    values: list[Any] = [root]
+    for value in values:  # which grows
+        if isinstance(value, list | dict):
+            values += value.values() if isinstance(value, dict) else value
+    return [value for value in values if isinstance(value, dict)]
+
+
+def _depth(root: Schema, nodes: list[Schema]) -> int:
+    """The longest path. Schemas that lead into a cycle are taken to lie all on one."""
+    unmeasured = {id(node): {id(child) for child in children(root, node)} for node in nodes}
+    parents = defaultdict(list)
+    for node, inner in unmeasured.items():
+        for child in inner:
+            parents[child].append(node)
+    measured = [(node, 1) for node, inner in unmeasured.items() if not inner]
+    for node, height in measured:  # which grows, in order of height
+        for parent in parents[node]:
+            unmeasured[parent].remove(node)
+            if not unmeasured[parent]:
+                measured.append((parent, height + 1))
+    return len(nodes) - len(measured) + max((height for _, height in measured), default=0)
