@@ -4,14 +4,13 @@ import json
 import math
 import re
 from types import MappingProxyType
-from typing import Any
 
 from specserve.errors import InvalidRequest, require
 from specserve.grammar.dead_ends import remove_dead_ends
 from specserve.grammar.formats import translate_format
 from specserve.grammar.regex import translate_regex
 from specserve.grammar.size import check_size
-from specserve.grammar.subschemas import Schema, listed, named, referent, walk
+from specserve.grammar.subschemas import Schema, flatten, listed, named, referent, walk
 
 # Unbounded white space would let a model pad forever, and forbidding it would fight its habits.
 _WHITESPACE = r"[ ]|\n[ \t]{0,40}"
@@ -101,9 +100,6 @@ def _keep_numbers_exact(node: Schema) -> None:
             require(bound * inward < _LARGEST, f"constraint: {keyword} is past 64 bits")
             bound = max(-_LARGEST, min(bound, _LARGEST))
             node[keyword] = int(float(bound) + inward * 2 * math.ulp(float(bound)))
-    constants: list[Any] = [node.get("const"), node.get("enum")]
-    for value in constants:  # which grows
-        if isinstance(value, list | dict):
-            constants += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, int) and abs(value) > _EXACT:
-            raise InvalidRequest("constraint: an integer in const or enum is past 2^53")
+    constants = flatten([node.get("const"), node.get("enum")])
+    is_exact = not any(isinstance(value, int) and abs(value) > _EXACT for value in constants)
+    require(is_exact, "constraint: an integer in const or enum is past 2^53")

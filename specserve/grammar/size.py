@@ -1,15 +1,15 @@
 """Refuses a schema on which llguidance's recursion would overflow the stack and end the process."""
 
 from collections import defaultdict
-from typing import Any
 
 from specserve import limits
 from specserve.errors import require
-from specserve.grammar.subschemas import Schema, children, listed, referent, walk
+from specserve.grammar.subschemas import Schema, children, flatten, listed, referent, walk
 
 
 def check_size(root: Schema) -> None:
-    nodes, objects = list(walk(root)), _objects(root)
+    nodes = list(walk(root))
+    objects = [value for value in flatten(root) if isinstance(value, dict)]
     keys = {key for found in objects for key in found}
     keys.update(str(name) for node in nodes for name in listed(node, "required"))
     limit = limits.MAX_SCHEMA_KEYS
@@ -20,14 +20,6 @@ def check_size(root: Schema) -> None:
     is_opaque |= any(isinstance(n.get("$id", n.get("id")), str) for n in nodes[1:])
     depth, limit = len(objects) if is_opaque else _depth(root, nodes), limits.MAX_SCHEMA_DEPTH
     require(depth <= limit, f"constraint.json_schema may lead over {limit} schemas deep")
-
-
-def _objects(root: Schema) -> list[Schema]:
-    values: list[Any] = [root]
-    for value in values:  # which grows
-        if isinstance(value, list | dict):
-            values += value.values() if isinstance(value, dict) else value
-    return [value for value in values if isinstance(value, dict)]
 
 
 def _depth(root: Schema, nodes: list[Schema]) -> int:

@@ -22,6 +22,15 @@ def named(node: Schema, keyword: str) -> Schema:
     return value if isinstance(value, dict) else {}
 
 
+def flatten(start: Any) -> list[Any]:
+    """A JSON value and all those inside it, whether schemas or not."""
+    values = [start]
+    for value in values:  # which grows
+        if isinstance(value, list | dict):
+            values += value.values() if isinstance(value, dict) else value
+    return values
+
+
 def children(root: Schema, node: Schema) -> list[Schema]:
     """A property called "format", or a constant, is never taken for a schema."""
     found = [referent(root, node), *listed(node, *_ONE_OR_A_LIST)]
