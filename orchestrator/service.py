@@ -53,7 +53,7 @@ class OrchestratorService:
         try:
             if self.open_requests > self._max_requests:
                 raise Overloaded(f"{self._max_requests} requests are open already; try again later")
-            while outcome == "cancelled":
+            while True:
                 with suppress(Replaced):
                     attempt = self._generate(request, pin, request_id, caller, arrived)
                     async with aclosing(attempt) as responses:
@@ -61,6 +61,7 @@ class OrchestratorService:
                             if response.finish_reason:
                                 outcome, usage = response.finish_reason, response.usage
                             yield response
+                    return
         except SpecserveError as error:
             outcome = error.code.name.lower()
             raise
