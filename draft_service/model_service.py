@@ -2,19 +2,23 @@
 
 import functools
 import time
+from concurrent.futures import Future
 
 from prometheus_client import CollectorRegistry
 
 from draft_service.order import read_order
 from draft_service.proposer import Proposer
 from specserve import limits, v1
+from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.service import ModelService
 from specserve.engine.settings import ModelSettings
 
 
 class DraftModelService(ModelService):
-    def __init__(self, settings: ModelSettings, registry: CollectorRegistry) -> None:
-        super().__init__(settings, as_draft=True, registry=registry)
+    def __init__(
+        self, settings: ModelSettings, found: Future[Checkpoint], registry: CollectorRegistry
+    ) -> None:
+        super().__init__(settings, found, as_draft=True, registry=registry)
         self.proposer = Proposer(self.ops.steps_ahead)
 
     async def Propose(self, request: v1.ProposeRequest, caller: bytes) -> v1.ProposeResponse:

@@ -27,6 +27,7 @@ _DRAFT_WAIT_SECONDS = 60  # so that the first request after "ready to serve" is 
 )
 def target(**given: Any) -> None:
     """Serve the model whose output users get."""
+    _quieten_libraries()
     from target_service.main import run
 
     _serve_model("target", given, run)
@@ -39,6 +40,7 @@ def target(**given: Any) -> None:
 )
 def draft(**given: Any) -> None:
     """Serve guesses, from a small model or by lookup in the text."""
+    _quieten_libraries()
     from draft_service.main import run
 
     _serve_model("draft", given, run)
@@ -79,6 +81,14 @@ def orchestrator(**given: Any) -> None:
     _serve("orchestrator", given, run(settings, listening))
 
 
+def _quieten_libraries() -> None:
+    """They read these as they are imported."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
 def _serve_model(name: str, given: dict[str, Any], run: Callable[..., Any]) -> None:
     settings: dict[str, Any] = {
         field.name: given.get(field.name) for field in dataclasses.fields(ModelSettings)
@@ -94,8 +104,4 @@ def _serve(name: str, given: dict[str, Any], service: Coroutine[Any, Any, None])
     logs.configure(name, given["log_level"], given["log_format"])
     if "model" in given:  # importing torch takes the next seconds
         logs.startup.info("starting, with %s", given["model"])
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     uvloop.run(service)

@@ -2,11 +2,13 @@
 
 import math
 import time
+from concurrent.futures import Future
 
 from prometheus_client import CollectorRegistry
 
 from specserve import limits, v1
 from specserve.decoding import COUPLED, Decoding, check_token_ids, read_decoding
+from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.query import Answer, Program, Query
 from specserve.engine.sequence import CachedSequence
 from specserve.engine.service import ModelService
@@ -17,8 +19,10 @@ from specserve.tree import ROOT, Tree
 
 
 class TargetService(ModelService):
-    def __init__(self, settings: ModelSettings, registry: CollectorRegistry) -> None:
-        super().__init__(settings, as_draft=False, registry=registry)
+    def __init__(
+        self, settings: ModelSettings, found: Future[Checkpoint], registry: CollectorRegistry
+    ) -> None:
+        super().__init__(settings, found, as_draft=False, registry=registry)
 
     async def Verify(self, request: v1.VerifyRequest, caller: bytes) -> v1.VerifyResponse:
         arrived = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from specserve import v1
 from specserve.decoding import Decoding
 from specserve.engine.batcher import Batcher
+from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.devices import open_device
 from specserve.engine.loader import load
 from specserve.engine.query import Program
@@ -25,10 +27,14 @@ T = TypeVar("T")
 
 class ModelService:
     def __init__(
-        self, settings: ModelSettings, as_draft: bool, registry: CollectorRegistry
+        self,
+        settings: ModelSettings,
+        found: Future[Checkpoint],
+        as_draft: bool,
+        registry: CollectorRegistry,
     ) -> None:
         self.ops = open_device(settings.device, settings.threads)
-        self.loaded = load(settings, self.ops, as_draft)
+        self.loaded = load(settings, self.ops, as_draft, found)
         # From here on the kernels have the cores. torch's idle threads would spin on them.
         torch.set_num_threads(1)
         cache_bytes = None if settings.cache_gb is None else int(settings.cache_gb * 2**30)

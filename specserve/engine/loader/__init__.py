@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,11 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from specserve import v1
+from specserve.engine.checkpoint import Checkpoint, find
+from specserve.engine.checkpoint.files import CONFIG, read_json
 from specserve.engine.kernels.ops import Ops
 from specserve.engine.loader import fingerprint, generation, placement
-from specserve.engine.loader.checkpoint import Checkpoint, locate
 from specserve.engine.loader.context import context_length
-from specserve.engine.loader.files import CONFIG, read_json
 from specserve.engine.loader.tokenizer import export, read_tokenizer
 from specserve.engine.models import Model, general, llama
 from specserve.engine.resources import available_cores
@@ -43,11 +44,16 @@ class LoadedModel:
     grammars: Grammars
 
 
-def load(settings: ModelSettings, ops: Ops, as_draft: bool = False) -> LoadedModel:
+def load(
+    settings: ModelSettings,
+    ops: Ops,
+    as_draft: bool = False,
+    found: Future[Checkpoint] | None = None,
+) -> LoadedModel:
     """A draft may be quantised, and never draws the padding of its output layer."""
     name = settings.model
     with _explained(name), fingerprint.Hasher(available_cores()) as hasher:
-        checkpoint = locate(name, settings.revision)
+        checkpoint = (found or find(settings)).result()
         startup.info("loading %s", name)
         config = _read_config(checkpoint)
         stated = config.dtype or torch.float32

@@ -6,7 +6,7 @@ from typing import Any
 
 from specserve import v1
 from specserve.decoding import read_decoding
-from specserve.engine.loader.files import CONFIG, read_json
+from specserve.engine.checkpoint.files import CONFIG, read_json
 from specserve.errors import InvalidRequest
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from specserve import v1
-from specserve.engine.loader.files import read_json
+from specserve.engine.checkpoint.files import read_json
 
 
 def read_tokenizer(folder: Path) -> Any:

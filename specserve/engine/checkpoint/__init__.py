@@ -1,19 +1,25 @@
-"""A model's files on this machine: its own, or a base model's and an adapter's."""
+"""A model's files on this machine: its own, or a base model's and an adapter's.
+
+Importing this does not import torch, so that the two can go on side by side.
+"""
 
 import contextlib
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from specserve.engine.loader import hub
-from specserve.engine.loader.files import (
+from specserve.engine.checkpoint import hub
+from specserve.engine.checkpoint.background import in_background
+from specserve.engine.checkpoint.files import (
     ADAPTER_CONFIG,
     CONFIG,
     adapter_files,
     model_files,
     read_json,
 )
+from specserve.engine.settings import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,11 @@ class Checkpoint:
             yield Path(view)
 
 
-def locate(name: str, revision: str | None) -> Checkpoint:
+def find(settings: ModelSettings) -> Future[Checkpoint]:
+    return in_background(lambda: _locate(settings.model, settings.revision))
+
+
+def _locate(name: str, revision: str | None) -> Checkpoint:
     folder = _folder(name, revision)
     adapter = read_json(folder / ADAPTER_CONFIG)
     if adapter and not adapter_files(folder):

@@ -3,21 +3,19 @@
 import logging
 import os
 import tempfile
-import threading
-from concurrent.futures import Future
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import constants
+from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
 
-from specserve.engine.loader.files import ADAPTER_CONFIG, CONFIG, has_weights, weight_files
+from specserve.engine.checkpoint.background import in_background
+from specserve.engine.checkpoint.files import ADAPTER_CONFIG, CONFIG, has_weights, weight_files
 from specserve.rpc.logs import startup
 
 log = logging.getLogger(__name__)
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
-_UPDATE_SECONDS = 1.5  # that a cached model waits to hear of a newer commit
+_UPDATE_SECONDS = 3.0  # that a cached model waits to hear of a newer commit: less than imports take
 _LOOKUP_SECONDS = 60.0
 
 
@@ -39,15 +37,15 @@ def fetch(name: str, revision: str | None) -> Path:
     startup.info("downloading %s", name)
     source: dict[str, Any] = {"revision": revision, "cache_dir": _writable_cache()}
     # Weights come last, so that a snapshot that has them is whole.
-    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=small, **source))
+    folder = Path(snapshot_download(name, allow_patterns=small, **source))
     weights = weight_files(folder, names.__contains__)
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=small + weights, **source))
+    return Path(snapshot_download(name, allow_patterns=small + weights, **source))
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
     for cache in (constants.HF_HUB_CACHE, _spare_cache()):
         for config in (CONFIG, ADAPTER_CONFIG):
-            found = huggingface_hub.try_to_load_from_cache(name, config, cache, revision)
+            found = try_to_load_from_cache(name, config, cache, revision)
             if isinstance(found, str) and _is_ours(cache) and has_weights(Path(found).parent):
                 return Path(found).parent
     return None
@@ -55,16 +53,9 @@ def _cached_snapshot(name: str, revision: str | None) -> Path | None:
 
 def _look_up(name: str, revision: str | None, seconds: float) -> Any:
     """In a thread, since a request's own timeout does not cover looking up the host."""
-    answer: Future[Any] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(huggingface_hub.model_info(name, revision=revision, timeout=seconds))
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=ask, daemon=True).start()
-    return answer.result(seconds)
+    return in_background(lambda: model_info(name, revision=revision, timeout=seconds)).result(
+        seconds
+    )
 
 
 def _writable_cache() -> str:
