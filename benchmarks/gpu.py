@@ -18,12 +18,12 @@ import transformers
 from benchmarks import systems
 from benchmarks.steps import time_passes
 from specserve import v1
+from specserve.engine.cache.sizing import open_runner
 from specserve.engine.devices import open_device
 from specserve.engine.loader import load
 from specserve.engine.settings import ModelSettings
-from specserve.engine.sizing import open_runner
 from specserve_cli.measure import summarise
-from tests import tiny
+from tests.support import tiny
 
 CONTEXT = 512
 _LLAMA3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}

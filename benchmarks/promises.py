@@ -19,7 +19,7 @@ from benchmarks.peers import GREEDY, RATE, TOTAL, at_once, rates, take_turns
 from benchmarks.workload import Workload, chat, tokenizer
 from specserve_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
 from specserve_cli.measure import summarise
-from tests.processes import wait_for_replicas
+from tests.support.processes import wait_for_replicas
 
 FULL_LENGTH = GREEDY | {"ignore_eos": True}
 SCHEMA = {

@@ -23,8 +23,8 @@ from benchmarks import systems
 from benchmarks.workload import tokenizer
 from specserve.client import AsyncClient
 from specserve.options import build_request
-from tests import tiny
-from tests.processes import wait_for_replicas
+from tests.support import tiny
+from tests.support.processes import wait_for_replicas
 
 MEMORY_CAP, TIME_CAP = 2**30, 120
 WORDS = ["river", "stone", "quickly", "über", "日本", "42", ",", ".", "the", "of", "running"]

@@ -6,10 +6,10 @@ import time
 
 import torch
 
+from specserve.engine.cache.sizing import open_runner
 from specserve.engine.devices import open_device
 from specserve.engine.loader import load
 from specserve.engine.settings import ModelSettings
-from specserve.engine.sizing import open_runner
 from specserve.engine.step import Span
 
 

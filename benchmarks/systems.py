@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from specserve.client import Client
 from specserve_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
 from specserve_cli.measure import time_request, time_stream
-from tests.processes import free_port
+from tests.support.processes import free_port
 
 CORES = len(os.sched_getaffinity(0))
 

@@ -4,10 +4,11 @@ import dataclasses
 import math
 
 from draft_service.steps import CANDIDATES, Steps
-from specserve import limits, v1
-from specserve.decoding import COUPLED, Decoding
+from specserve import v1
 from specserve.engine.query import Program, Query
-from specserve.noise import Stream
+from specserve.protocol import limits
+from specserve.protocol.decoding import COUPLED, Decoding
+from specserve.protocol.noise import Stream
 
 
 def draw_chain(steps: Steps) -> Program[v1.Proposal]:

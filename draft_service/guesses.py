@@ -11,7 +11,7 @@ from draft_service.order import Order
 from draft_service.suffix_index import SuffixIndex
 from specserve import v1
 from specserve.engine.sessions import TokenSequence
-from specserve.tree import ROOT
+from specserve.protocol.tree import ROOT
 
 _NEGLIGIBLE = 0.015  # a chance too small to be worth even a free row
 _WORTH_A_LOOKUP = 0.06

@@ -9,8 +9,8 @@ from draft_service.calibration import Calibration
 from draft_service.guesses import Guess, Guesses, to_proposal, worth_sending
 from draft_service.order import Order, read_order
 from specserve import v1
-from specserve.decoding import COUPLED
 from specserve.engine.sessions import Sessions, TokenSequence
+from specserve.protocol.decoding import COUPLED
 from specserve.rpc.metrics import watch
 
 LOOKUP = "lookup"

@@ -8,10 +8,11 @@ from prometheus_client import CollectorRegistry
 
 from draft_service.order import read_order
 from draft_service.proposer import Proposer
-from specserve import limits, v1
+from specserve import v1
 from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.service import ModelService
 from specserve.engine.settings import ModelSettings
+from specserve.protocol import limits
 
 
 class DraftModelService(ModelService):

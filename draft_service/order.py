@@ -6,11 +6,18 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from specserve import limits, v1
-from specserve.decoding import COUPLED, Decoding, check_count, check_token_ids, read_decoding
+from specserve import v1
 from specserve.errors import require
-from specserve.proposal import read_tree
-from specserve.tree import Tree
+from specserve.protocol import limits
+from specserve.protocol.decoding import (
+    COUPLED,
+    Decoding,
+    check_count,
+    check_token_ids,
+    read_decoding,
+)
+from specserve.protocol.proposal import read_tree
+from specserve.protocol.tree import Tree
 
 
 @dataclass(frozen=True)

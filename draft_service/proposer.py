@@ -7,9 +7,9 @@ from draft_service.step_costs import StepCosts
 from draft_service.steps import Steps
 from draft_service.trees import grow_branches, grow_tree
 from specserve import v1
-from specserve.decoding import COUPLED
+from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.query import Program, Query
-from specserve.engine.sequence import CachedSequence
+from specserve.protocol.decoding import COUPLED
 
 
 class Proposer:

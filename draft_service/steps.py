@@ -4,8 +4,8 @@ from draft_service.calibration import Calibration
 from draft_service.guesses import Guesses
 from draft_service.order import Order
 from draft_service.step_costs import StepCosts
+from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.query import Answer, Program, Query
-from specserve.engine.sequence import CachedSequence
 
 CANDIDATES = 8  # of the model's best tokens, at each guess that it reads
 

@@ -11,9 +11,10 @@ import time
 from draft_service.guesses import Guess, to_proposal, worth_sending
 from draft_service.step_costs import MAX_WIDTH, ROW_COST
 from draft_service.steps import CANDIDATES, Steps
-from specserve import limits, v1
+from specserve import v1
 from specserve.engine.query import Program, Query
-from specserve.tree import ROOT, Tree
+from specserve.protocol import limits
+from specserve.protocol.tree import ROOT, Tree
 
 _SECOND_CHOICE = 0.6  # what the model's other choices get of the chance that its first leaves
 _OUTCOMES = 10  # of a pending round, that get a proposal

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from orchestrator.fleet import POLL_SECONDS, Fleet
-from orchestrator.http.app import build_app
-from orchestrator.http.server import HttpServer
-from orchestrator.link import Credentials
-from orchestrator.service import OrchestratorService
+from orchestrator.api.http.app import build_app
+from orchestrator.api.http.server import HttpServer
+from orchestrator.api.service import OrchestratorService
+from orchestrator.fleet.fleet import POLL_SECONDS, Fleet
+from orchestrator.fleet.link import Credentials
 from specserve.rpc import logs
 from specserve.rpc.security import is_loopback
 from specserve.rpc.server import Listening, Server, calm_the_collector, termination, wait_while

@@ -3,8 +3,8 @@
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from specserve import v1
+from specserve.protocol.tree import Tree
 from specserve.rpc.metrics import SECONDS
-from specserve.tree import Tree
 
 _SIZES = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 63)
 

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from orchestrator.prompt import read_prompt
-from orchestrator.served_model import ServedModel
-from specserve import limits, v1
-from specserve.decoding import Decoding, check_count, check_token_ids, read_decoding
+from orchestrator.fleet.served_model import ServedModel
+from orchestrator.text.prompt import read_prompt
+from specserve import v1
 from specserve.errors import require
+from specserve.protocol import limits
+from specserve.protocol.decoding import Decoding, check_count, check_token_ids, read_decoding
 
 T = TypeVar("T")
 _QUICK_BYTES = 4096  # a request this small is read faster than a thread could be woken

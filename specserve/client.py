@@ -11,9 +11,10 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from specserve import limits, v1
+from specserve import v1
 from specserve.errors import Unavailable, from_status, require
 from specserve.options import Options, build_request
+from specserve.protocol import limits
 from specserve.rpc.channel import CLIENT_OPTIONS, connect
 from specserve.rpc.security import Tls, bearer
 

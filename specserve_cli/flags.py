@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from specserve.decoding import RULES
 from specserve.engine.sessions import SESSION_TTL_SECONDS
+from specserve.protocol.decoding import RULES
 from specserve.rpc import logs
 from specserve.rpc.security import Access, Tls
 from specserve.rpc.server import Listening

@@ -10,9 +10,9 @@ import click
 
 from specserve import v1
 from specserve.client import Client
-from specserve.decoding import read_decoding
 from specserve.errors import SpecserveError
 from specserve.options import Options, build_request
+from specserve.protocol.decoding import read_decoding
 from specserve.responses import join_responses
 from specserve_cli import display, flags
 from specserve_cli.batch import Composer, composer, run_prompts

@@ -61,7 +61,7 @@ def draft(**given: Any) -> None:
 @flag("--service-tls-key", type=FILE, help="Its key.")
 def orchestrator(**given: Any) -> None:
     """Answer clients over gRPC and HTTP, using drafts and targets."""
-    from orchestrator.link import Credentials
+    from orchestrator.fleet.link import Credentials
     from orchestrator.main import OrchestratorSettings, run
 
     if not flags.split(given["targets"]):

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from specserve import limits
 from specserve.errors import InvalidRequest, require
+from specserve.protocol import limits
 from specserve_cli.json_records import Records, parse
 
 _TEXT_COLUMNS = frozenset({"prompt", "model", "category", "regex", "rule", "cache_salt"})

@@ -6,16 +6,17 @@ from concurrent.futures import Future
 
 from prometheus_client import CollectorRegistry
 
-from specserve import limits, v1
-from specserve.decoding import COUPLED, Decoding, check_token_ids, read_decoding
+from specserve import v1
+from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.query import Answer, Program, Query
-from specserve.engine.sequence import CachedSequence
 from specserve.engine.service import ModelService
 from specserve.engine.settings import ModelSettings
 from specserve.errors import Overflow, SetupError, require
-from specserve.proposal import read_tree
-from specserve.tree import ROOT, Tree
+from specserve.protocol import limits
+from specserve.protocol.decoding import COUPLED, Decoding, check_token_ids, read_decoding
+from specserve.protocol.proposal import read_tree
+from specserve.protocol.tree import ROOT, Tree
 
 
 class TargetService(ModelService):

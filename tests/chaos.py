@@ -20,8 +20,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from specserve import v1
 from specserve.client import AsyncClient
 from specserve.rpc.channel import REPLICA_OPTIONS
-from tests import tiny
-from tests.processes import Network, wait_for_replicas
+from tests.support import tiny
+from tests.support.processes import Network, wait_for_replicas
 
 TOKEN, PORT = "between-services", 50052
 FAULTS = ("kill", "partition", "freeze", "restart")

@@ -10,8 +10,8 @@ if not torch.cuda.is_available():  # must be set before anything imports Triton
 import transformers
 
 from specserve.engine.devices import open_device
-from tests import tiny
-from tests.cluster import Cluster
+from tests.support import tiny
+from tests.support.cluster import Cluster
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

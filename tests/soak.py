@@ -12,8 +12,8 @@ import psutil
 
 from specserve.client import AsyncClient
 from specserve.errors import DeadlineExceeded, Overloaded
-from tests import tiny
-from tests.processes import Processes, wait_for_replicas
+from tests.support import tiny
+from tests.support.processes import Processes, wait_for_replicas
 
 STREAMS = 256
 

@@ -16,11 +16,11 @@ import torch
 from prometheus_client import Counter
 
 from specserve import v1
+from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.query import Answer, Program
 from specserve.engine.runner import Runner
-from specserve.engine.sampler import Draw
+from specserve.engine.sampling.sampler import Draw
 from specserve.engine.scheduler import Job, Scheduler
-from specserve.engine.sequence import CachedSequence
 from specserve.engine.sessions import Sessions
 from specserve.errors import NotFound, Overloaded, Superseded
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from specserve import v1
-from specserve.decoding import Decoding
-from specserve.noise import Stream
+from specserve.protocol.decoding import Decoding
+from specserve.protocol.noise import Stream
 
 T = TypeVar("T")
 

@@ -7,16 +7,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from specserve import limits, v1
-from specserve.decoding import read_decoding
+from specserve import v1
+from specserve.engine.cache.pages import PagePool
+from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.kernels.ops import Ops
 from specserve.engine.loader import LoadedModel
-from specserve.engine.pages import PagePool
 from specserve.engine.query import Answer, Query
-from specserve.engine.sampler import Draw, Sampler
-from specserve.engine.sequence import CachedSequence
+from specserve.engine.sampling.sampler import Draw, Sampler
 from specserve.engine.step import Shape, Span, StepBuffer
 from specserve.errors import SetupError
+from specserve.protocol import limits
+from specserve.protocol.decoding import read_decoding
 
 _SHAPES_REMEMBERED = 256
 

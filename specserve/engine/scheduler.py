@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from specserve.engine.cache.pages import PagePool
+from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.kernels.ops import Ops
-from specserve.engine.pages import PagePool
 from specserve.engine.query import Program, Query
-from specserve.engine.sequence import CachedSequence
 from specserve.engine.sessions import Sessions
 from specserve.engine.step import Span
 

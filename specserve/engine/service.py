@@ -9,16 +9,16 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from specserve import v1
-from specserve.decoding import Decoding
 from specserve.engine.batcher import Batcher
+from specserve.engine.cache.sequence import CachedSequence
+from specserve.engine.cache.sizing import open_runner
 from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.devices import open_device
 from specserve.engine.loader import load
 from specserve.engine.query import Program
-from specserve.engine.sequence import CachedSequence
 from specserve.engine.settings import ModelSettings
-from specserve.engine.sizing import open_runner
 from specserve.errors import SetupError
+from specserve.protocol.decoding import Decoding
 from specserve.rpc.logs import startup
 from specserve.rpc.metrics import watch
 

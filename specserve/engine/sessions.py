@@ -6,8 +6,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from specserve import limits, v1
+from specserve import v1
 from specserve.errors import NotFound, require
+from specserve.protocol import limits
 from specserve.rpc import logs
 
 log = logging.getLogger(__name__)

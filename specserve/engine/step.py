@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from specserve.engine.cache.sequence import CachedSequence
     from specserve.engine.kernels.ops import Ops
-    from specserve.engine.sequence import CachedSequence
 
 # Columns of `Step.rows`. ADDRESS is page * page_size + offset, or -1 in a row of padding.
 TOKEN, POSITION, ADDRESS, PREFIX, ANCESTORS = range(5)

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from specserve import limits
 from specserve.errors import require
 from specserve.grammar.subschemas import Schema, children, flatten, listed, referent, walk
+from specserve.protocol import limits
 
 
 def check_size(root: Schema) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from specserve import limits
+from specserve.protocol import limits
 from specserve.rpc.security import Tls
 
 _PING_MS = 2000

@@ -6,7 +6,7 @@ from typing import Any
 import peft
 from peft.tuners import lora
 
-from specserve.engine.models.weights import LowRank
+from specserve.engine.layers.linear import LowRank
 
 
 def apply_adapter(source: Any, folder: Path) -> Any:

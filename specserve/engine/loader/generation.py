@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from specserve import v1
-from specserve.decoding import read_decoding
 from specserve.engine.checkpoint.files import CONFIG, read_json
 from specserve.errors import InvalidRequest
+from specserve.protocol.decoding import read_decoding
 
 log = logging.getLogger(__name__)
 _FILE = "generation_config.json"

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from specserve.engine.kernels.ops import Attention, Ops
+from specserve.engine.layers.linear import PROJECTIONS, project, take_matrix, take_table
 from specserve.engine.models import bloom
-from specserve.engine.models.weights import PROJECTIONS, project, take_matrix, take_table
 from specserve.engine.step import POSITION, TOKEN, Step
 
 # Each is tested against transformers. A model may hide state or a mask from the attention

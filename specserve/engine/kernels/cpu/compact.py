@@ -20,8 +20,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
+from specserve.engine.compiling import compile_cached
 from specserve.engine.kernels.cpu import tile
-from specserve.engine.kernels.cpu.compiling import compile_cached
 from specserve.engine.kernels.cpu.intrinsics import (
     I8,
     I16,

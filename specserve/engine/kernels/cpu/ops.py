@@ -17,7 +17,7 @@ from specserve.engine.kernels.cpu.tape import Call, Kernel, Player, Tape
 from specserve.engine.kernels.ops import Attention, Filters, Ranking
 from specserve.engine.resources import available_memory, cores_id
 from specserve.engine.step import Shape, Step
-from specserve.limits import MAX_TREE_NODES
+from specserve.protocol.limits import MAX_TREE_NODES
 
 _TASK_BYTES = 2**18  # of weights, in the shortest task worth having
 

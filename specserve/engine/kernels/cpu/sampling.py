@@ -19,7 +19,7 @@ from specserve.engine.kernels.cpu.intrinsics import (
     reduction,
     to_bits,
 )
-from specserve.noise import GOLDEN, MIX_1, MIX_2
+from specserve.protocol.noise import GOLDEN, MIX_1, MIX_2
 
 RANK = arguments("logits stride width settings keys count tokens scores probabilities normalisers")
 _GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)

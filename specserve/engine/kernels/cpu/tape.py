@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from specserve.engine.compiling import compile_cached
 from specserve.engine.kernels.cpu import attention, cache, matmul, rowwise, sampling
-from specserve.engine.kernels.cpu.compiling import compile_cached
 from specserve.engine.kernels.cpu.intrinsics import (
     atomic_claim,
     atomic_increment,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specserve import noise
+from specserve.protocol import noise
 
 _GOLDEN = tl.constexpr(noise.GOLDEN)
 _MIX_1, _MIX_2 = tl.constexpr(noise.MIX_1), tl.constexpr(noise.MIX_2)

@@ -1,0 +1,1 @@
+"""The targets and drafts: discovery, health, versions and failover."""

@@ -1,1 +1,0 @@
-"""The HTTP front: a thin layer over the same service that answers gRPC."""

@@ -1,0 +1,1 @@
+"""The round, the acceptance rules and the planner."""

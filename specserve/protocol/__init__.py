@@ -1,0 +1,1 @@
+"""What all three services must agree on: settings, proposals, noise and limits."""

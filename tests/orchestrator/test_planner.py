@@ -1,0 +1,119 @@
+"""The planner's choices, on the machines of `simulation.py`."""
+
+import asyncio
+import random
+import statistics
+
+import numpy as np
+import pytest
+
+from orchestrator.speculation.costs import PassCosts
+from orchestrator.speculation.turns import Turns
+from tests.support.simulation import CROWDED, FAR_DRAFT, GPU, SMOOTH, STEPPED, Simulation
+
+
+@pytest.mark.parametrize("noise", [0, 0.15])
+@pytest.mark.parametrize(
+    ("machine", "load", "margin"),
+    [(STEPPED, 1, 1.0), (SMOOTH, 1, 1.1), (SMOOTH, 4, 0.95), (GPU, 1, 1.1), (GPU, 16, 0.95)],
+)
+def test_planning_beats_the_best_fixed_gamma_alone_and_nears_it_under_load(
+    machine, load, margin, noise
+):
+    work = {"load": load, "length": 2500 // min(load, 8), "prompt": 50}
+    best_fixed = max(
+        Simulation(machine).speedup(**work, gamma=gamma) for gamma in (1, 2, 3, 4, 5, 7, 11)
+    )
+    assert Simulation(machine, noise=noise).speedup(**work) > margin * best_fixed
+
+
+def test_proposals_fill_a_step_of_the_cost():
+    simulation = Simulation(STEPPED)
+    simulation.speedup()
+    settled = simulation.sizes[100:]
+    assert settled.count(5) > 0.7 * len(settled)
+
+
+@pytest.mark.parametrize("noise", [0, 0.15])
+@pytest.mark.parametrize(
+    ("machine", "load", "useless"),
+    [
+        (SMOOTH, 1, True),
+        (STEPPED, 1, True),
+        (GPU, 1, True),
+        (GPU, 16, True),
+        (SMOOTH, 32, False),
+        (STEPPED, 12, False),
+        (GPU, 256, False),
+        (FAR_DRAFT, 1, False),
+    ],
+)
+def test_speculation_that_does_not_pay_costs_under_five_percent(machine, load, useless, noise):
+    simulation = Simulation(machine, useless, noise)
+    assert simulation.speedup(load, length=1000 if load == 1 else 150, prompt=50) > 0.95
+
+
+@pytest.mark.parametrize("load", [16, 32, 64])
+@pytest.mark.parametrize(("prompt", "cached"), [(50, False), (50, True), (400, True)])
+def test_a_first_burst_does_not_have_the_draft_read_every_prompt(load, prompt, cached):
+    simulations = [Simulation(CROWDED, noise=0.05, seed=seed, cached=cached) for seed in range(3)]
+    assert statistics.mean(s.speedup(load, 64, prompt) for s in simulations) > 0.95
+
+
+@pytest.mark.parametrize(("load", "least"), [(2, 1.3), (4, 1.03), (8, 0.95), (16, 0.95)])
+def test_clients_that_keep_asking_gain_or_lose_little(load, least):
+    assert Simulation(CROWDED, noise=0.05).speedup(load, 64, 50, requests=8 * load) > least
+
+
+def test_a_useless_draft_reads_few_of_a_first_burst_of_long_prompts():
+    assert Simulation(CROWDED, useless=True).speedup(8, 64, prompt=400) > 0.97
+
+
+def test_a_first_request_does_not_try_a_draft_that_is_known_to_be_too_far():
+    assert Simulation(FAR_DRAFT, useless=True).speedup(length=64, prompt=50) > 0.97
+
+
+def test_a_target_that_is_always_busy_still_speculates():
+    """After the first few, no pass is as small as a plain one would be."""
+    simulations = [Simulation(GPU, noise=0.05, seed=seed) for seed in range(4)]
+    assert statistics.mean(s.speedup(16, 64, prompt=50) for s in simulations) > 1.25
+    assert simulations[0].speedup(16, 3000) > 1.4
+
+
+def test_a_draft_queues_no_steps_before_it_has_timed_one():
+    assert Simulation(GPU).speedup(length=10, prompt=50) > 1
+
+
+@pytest.mark.parametrize(("load", "expected"), [(1, 2), (4, 1.4)])
+def test_speculation_comes_back_when_it_pays_again(load, expected):
+    simulation = Simulation(SMOOTH, useless=True)
+    simulation.speedup(load, length=1000)
+    simulation.useless = False
+    simulation.speedup(load, length=600)
+    assert simulation.speedup(load, length=600) > expected
+
+
+def test_more_rows_never_seem_cheaper():
+    """The draft would refuse a negative price, and the request would lose its draft."""
+    rng, sizes = random.Random(0), np.arange(1, 200)
+    for _ in range(300):
+        costs = PassCosts()
+        for rows in rng.choices(range(1, 30), k=5):
+            costs.observe(rows, rng.uniform(40, 50))
+        assert np.diff([costs.lowest(sizes), costs.likely(sizes)]).min() >= 0
+
+
+async def test_a_target_takes_turns_with_a_draft_on_its_cores():
+    turns = Turns()
+    with turns.drafting():
+        with turns.drafting():
+            waiting = asyncio.create_task(turns.wait_for_draft())
+            await asyncio.sleep(0)
+        for _ in range(5):
+            await asyncio.sleep(0)
+        assert not waiting.done()
+    for _ in range(5):
+        await asyncio.sleep(0)
+    assert waiting.done()
+    with turns.drafting():  # a draft that never answers
+        await asyncio.wait_for(turns.wait_for_draft(), 20)

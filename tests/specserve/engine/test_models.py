@@ -1,0 +1,193 @@
+"""The engine's logits, against transformers' and against its own."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from specserve.engine.models import general
+from specserve.engine.step import Span
+from specserve.errors import SetupError
+from specserve.protocol.tree import ROOT
+from tests.support import tiny
+from tests.support.engine import compute, open_runner, prefill
+
+TOKENS = random.Random(0).choices(range(320), k=170)
+
+
+def assert_same(ops, actual, expected):
+    """To the bit on a CPU. cuBLAS picks its order of summation by the number of rows."""
+    tolerance = 0 if ops.device.type == "cpu" else 0.1
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def test_every_supported_family_is_tested():
+    assert {kind for kind, _ in tiny.FAMILIES.values()} | {"gemma3"} == general.FAMILY
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_logits_match_transformers(model, ops, family):
+    logits = torch.stack(prefill(open_runner(model(family), ops), TOKENS))
+    torch.testing.assert_close(
+        logits, tiny.reference_logits(model(family), TOKENS), rtol=0, atol=2e-4
+    )
+
+
+_ROPE = {"rope_theta": 1e4, "factor": 3.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"rope_parameters": _ROPE | {"rope_type": "linear"}}),
+        ("llama", {"rope_parameters": _ROPE | {"rope_type": "dynamic"}}),
+        ("llama", {"sliding_window": 9, "pretraining_tp": 2, "attention_dropout": 0.5}),
+        ("mistral", {"sliding_window": None, "head_dim": 24}),
+        ("qwen2", {"layer_types": None, "max_window_layers": 1, "tie_word_embeddings": True}),
+        ("qwen2", {"layer_types": None, "use_sliding_window": False}),
+        ("qwen3", {"attention_bias": True, "use_sliding_window": True} | tiny.MIXED_LAYERS),
+        ("gemma2", {"final_logit_softcapping": 1.0, "attention_bias": True}),
+        ("gemma3", {"final_logit_softcapping": 1.0, "attn_logit_softcapping": 1.0}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
+        ("gpt2", {"reorder_and_upcast_attn": True}),
+        ("bloom", {"apply_residual_connection_post_layernorm": True}),
+        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+        ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}),
+        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("smollm3", {"use_sliding_window": True} | tiny.MIXED_LAYERS),
+    ],
+)
+def test_no_setting_of_a_model_is_ignored(ops, tmp_path, family, settings):
+    folder = tiny.save_model(tmp_path, family, **settings)
+    logits = torch.stack(prefill(open_runner(folder, ops), TOKENS))
+    torch.testing.assert_close(logits, tiny.reference_logits(folder, TOKENS), rtol=0, atol=2e-4)
+
+
+def test_yarn_extends_the_stated_context(ops, tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen3", max_position_embeddings=128)
+    runner = open_runner(folder, ops)
+    assert runner.context_length == 512
+    logits = torch.stack(prefill(runner, TOKENS))
+    torch.testing.assert_close(logits, tiny.reference_logits(folder, TOKENS), rtol=0, atol=2e-4)
+
+
+def test_the_text_model_of_multimodal_gemma_matches_transformers(model, ops, tmp_path):
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    text = transformers.AutoConfig.from_pretrained(model("gemma3")).to_dict()
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(model("gemma3")).save_pretrained(tmp_path)
+    logits = torch.stack(prefill(open_runner(str(tmp_path), ops), TOKENS))
+    torch.testing.assert_close(
+        logits, tiny.reference_logits(str(tmp_path), TOKENS), rtol=0, atol=2e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["llama-odd", "gemma2", "gpt2"])
+@pytest.mark.parametrize(
+    ("dtype", "as_draft", "error"),
+    [(torch.float16, False, 0.004), (torch.bfloat16, False, 0.03), (torch.bfloat16, True, 0.06)],
+)
+def test_narrow_types_stay_close(model, ops, family, dtype, as_draft, error):
+    folder = model(family, dtype=dtype, shard="100KB")
+    logits = torch.stack(prefill(open_runner(folder, ops, as_draft=as_draft), TOKENS))
+    expected = tiny.reference_logits(folder, TOKENS)
+    assert (logits - expected).norm() / expected.norm() < error
+
+
+@pytest.mark.parametrize("family", ["llama-odd", "mistral", "qwen3", "gemma2", "gpt2", "bloom"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_history_of_trees_and_rollbacks_equals_a_fresh_prefill(model, ops, family, dtype):
+    runner, rng = open_runner(model(family, dtype=dtype), ops), random.Random(1)
+    sequences = [runner.new_sequence(b"") for _ in range(3)]
+    for sequence in sequences:  # a common start, so that pages get shared
+        sequence.extend(TOKENS[:70])
+        sequence.reuse_prefix()
+        compute(runner, sequence, chunk=rng.randint(1, 40))
+    assert sequences[1].reused == 64
+
+    for _ in range(25):
+        for sequence in sequences:
+            tree, action = sequence.tree, rng.random()
+            if action < 0.2:
+                sequence.truncate(rng.randint(1, len(sequence.tokens)))
+            kept = tree.path(rng.randrange(ROOT, len(tree))) if action < 0.9 else []
+            sequence.extend(kept + rng.choices(range(320), k=rng.choice([1, 1, 1, 12])))
+            for token in rng.sample(range(320), rng.choice([0, 3, 12, 40])):
+                sequence.tree.add(
+                    token, rng.randrange(max(ROOT, len(sequence.tree) - 4), len(sequence.tree))
+                )
+            sequence.reserve(len(sequence.tree))
+
+        spans = [Span(s, s.pending, len(s.tree) + 1) for s in sequences]
+        batch = runner.prepare(spans)().clone().cpu().split([span.outputs for span in spans])
+        for sequence, logits in zip(sequences, batch, strict=True):
+            node = rng.randrange(ROOT, len(sequence.tree))
+            fresh = prefill(runner, sequence.tokens + sequence.tree.path(node))
+            assert_same(ops, logits[node + 1], fresh[-1])
+
+    for sequence in sequences:
+        sequence.release()
+    assert runner.pool.free == runner.pool.count
+
+
+def test_accepted_guesses_are_not_computed_again(model, ops):
+    runner = open_runner(model(), ops)
+    sequence = runner.new_sequence(b"")
+    sequence.extend([5, 6, 7])
+    for token, parent in [(8, ROOT), (9, ROOT), (10, 0), (11, 1)]:
+        sequence.tree.add(token, parent)
+    compute(runner, sequence)
+    sequence.extend([9, 11, 12])
+    assert sequence.pending == 1
+
+
+def test_models_that_cannot_be_rolled_back_are_refused(ops, tmp_path):
+    transformers.MambaConfig(hidden_size=8, num_hidden_layers=1).save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match="is a mamba model; supported are bloom"):
+        open_runner(tmp_path, ops)
+
+
+def test_missing_weights_are_refused(ops, tmp_path):
+    file = Path(tiny.save_model(tmp_path), "model.safetensors")
+    weights = {k: v.clone() for k, v in load_file(file).items() if "1.mlp.up" not in k}
+    save_file(weights, file, {"format": "pt"})
+    with pytest.raises(SetupError, match=r"lacks 1 weights, such as model\.layers\.1\.mlp\.up"):
+        open_runner(tmp_path, ops)
+
+
+def test_a_model_too_large_is_refused_before_it_is_read(model, ops, tmp_path):
+    config = json.loads(Path(model(), "config.json").read_text()) | {"intermediate_size": 2**32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SetupError, match=r"needs 6144\.0 GB of memory; .* are free on"):
+        open_runner(tmp_path, ops)
+
+
+def test_a_cache_too_large_or_too_small_is_refused(model, ops):
+    for size, message in ((2**50, "--cache-gb is more than"), (2**10, "too little memory")):
+        with pytest.raises(SetupError, match=message):
+            open_runner(model(), ops, cache_bytes=size)
+
+
+def test_longrope_stops_where_its_angles_would_change(ops, tmp_path):
+    factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    folder = tiny.save_model(
+        tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=170
+    )
+    runner = open_runner(folder, ops)
+    assert runner.context_length == 170
+    logits = torch.stack(prefill(runner, TOKENS))
+    torch.testing.assert_close(logits, tiny.reference_logits(folder, TOKENS), rtol=0, atol=2e-4)
