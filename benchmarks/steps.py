@@ -10,7 +10,7 @@ from specserve.engine.cache.sizing import open_runner
 from specserve.engine.devices import open_device
 from specserve.engine.loader import load
 from specserve.engine.settings import ModelSettings
-from specserve.engine.step import Span
+from specserve.engine.step_buffer import Span
 
 
 def time_passes(runner, context, row_counts, repeats):

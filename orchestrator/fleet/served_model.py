@@ -4,7 +4,7 @@ import jinja2
 import tokenizers
 
 from orchestrator.text.chat import ChatTemplate
-from orchestrator.text.escaping import Shield
+from orchestrator.text.escaping import Escaper
 from specserve import v1
 from specserve.errors import SetupError
 from specserve.grammar import Grammars
@@ -26,7 +26,7 @@ class ServedModel:
         self.vocabulary = Vocabulary(self.tokenizer)
         self.grammars = Grammars(self.vocabulary, self.vocab_size, self.eos_tokens)
         specials = (entry for entry in self.vocabulary.added.values() if entry.special)
-        self.shield = Shield(self.tokenizer, specials)
+        self.escaper = Escaper(self.tokenizer, specials)
         try:
             self.chat = ChatTemplate(info.tokenizer.chat_template, info.tokenizer.special_tokens)
         except jinja2.TemplateError as error:

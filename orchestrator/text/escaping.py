@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 _MARK = "\ufdd0\ufdef\ufdd1"  # Unicode reserves these for a program's own use
 
 
-class Shield:
+class Escaper:
     def __init__(self, tokenizer: Tokenizer, specials: Iterable[AddedToken]) -> None:
         self._tokenizer, self._specials = tokenizer, list(specials)
         self._spellings = [token.content for token in self._specials]

@@ -36,7 +36,7 @@ def read_prompt(
         tokenizer, text = model.tokenizer, message.prompt
         if field == "messages":
             turns = [_turn(entry) for entry in message.messages]
-            tokenizer = model.shield.protect([*turns, variables])
+            tokenizer = model.escaper.protect([*turns, variables])
             text = model.chat.render(turns, variables)
             thinking = find_thinking(model.chat.source, text)
         if not _may_fit(tokenizer, text, limit):

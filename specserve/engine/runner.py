@@ -11,10 +11,11 @@ from specserve import v1
 from specserve.engine.cache.pages import PagePool
 from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.kernels.ops import Ops
+from specserve.engine.kernels.step import Shape
 from specserve.engine.loader import LoadedModel
 from specserve.engine.query import Answer, Query
 from specserve.engine.sampling.sampler import Draw, Sampler
-from specserve.engine.step import Shape, Span, StepBuffer
+from specserve.engine.step_buffer import Span, StepBuffer
 from specserve.errors import SetupError
 from specserve.protocol import limits
 from specserve.protocol.decoding import read_decoding

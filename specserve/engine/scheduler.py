@@ -10,7 +10,7 @@ from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.kernels.ops import Ops
 from specserve.engine.query import Program, Query
 from specserve.engine.sessions import Sessions
-from specserve.engine.step import Span
+from specserve.engine.step_buffer import Span
 
 _BETWEEN_ROUNDS_SECONDS = 2.0  # a session idle for less is probably about to call again
 _CATCH_UP_ROWS = 8  # more rows than this ahead of a query's own are treated as a prompt

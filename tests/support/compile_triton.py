@@ -10,7 +10,8 @@ from triton.runtime.jit import mangle_type
 
 from specserve.engine.kernels.cuda.ops import CudaOps
 from specserve.engine.kernels.ops import Attention, Filters, Ranking
-from specserve.engine.step import Shape, StepBuffer
+from specserve.engine.kernels.step import Shape
+from specserve.engine.step_buffer import StepBuffer
 
 CPU = torch.device("cpu")
 

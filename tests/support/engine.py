@@ -3,7 +3,7 @@
 from specserve.engine.cache import sizing
 from specserve.engine.loader import load
 from specserve.engine.settings import ModelSettings
-from specserve.engine.step import Span
+from specserve.engine.step_buffer import Span
 
 
 def open_runner(folder, ops, cache_bytes=2**23, as_draft=False, **settings):

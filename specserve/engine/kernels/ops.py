@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specserve.engine.step import Shape, Step
+from specserve.engine.kernels.step import Shape, Step
 
 
 @dataclass(frozen=True)

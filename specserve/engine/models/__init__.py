@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specserve.engine.kernels.ops import Attention
-from specserve.engine.step import Step
+from specserve.engine.kernels.step import Step
 
 
 class Model(Protocol):

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from specserve.engine.kernels.ops import Attention, Ops
+from specserve.engine.kernels.step import POSITION, TOKEN, Step
 from specserve.engine.layers.linear import PROJECTIONS, project, take_matrix, take_table
 from specserve.engine.models import bloom
-from specserve.engine.step import POSITION, TOKEN, Step
 
 # Each is tested against transformers. A model may hide state or a mask from the attention
 # function, which would give wrong text with no error, so the others are refused.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from specserve.engine.kernels.ops import Attention, Ops
+from specserve.engine.kernels.step import TOKEN, Step
 from specserve.engine.layers.linear import device_of, project, take_matrix, take_table
-from specserve.engine.step import TOKEN, Step
 
 FAMILY = frozenset({"llama", "ministral", "mistral", "qwen2", "qwen3"})
 

@@ -16,9 +16,9 @@ from specserve.engine import service
 from specserve.engine.devices import open_device
 from specserve.engine.kernels.cuda import graphs
 from specserve.engine.kernels.cuda.ops import CudaOps
+from specserve.engine.kernels.step import Shape
 from specserve.engine.loader import placement
 from specserve.engine.models import llama
-from specserve.engine.step import Shape
 from specserve.errors import Overloaded, SetupError
 from tests.support import tiny
 from tests.support.engine import open_runner, prefill

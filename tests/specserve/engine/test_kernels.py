@@ -16,7 +16,7 @@ from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.devices import open_device
 from specserve.engine.kernels.cpu import machine, matmul
 from specserve.engine.kernels.ops import Attention, Filters, Ranking
-from specserve.engine.step import Span, StepBuffer
+from specserve.engine.step_buffer import Span, StepBuffer
 from specserve.protocol import noise
 from specserve.protocol.tree import ROOT
 

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from specserve.engine.models import general
-from specserve.engine.step import Span
+from specserve.engine.step_buffer import Span
 from specserve.errors import SetupError
 from specserve.protocol.tree import ROOT
 from tests.support import tiny

@@ -23,7 +23,15 @@ from specserve.engine.kernels.cpu.intrinsics import (
     to_int32,
 )
 from specserve.engine.kernels.cpu.machine import PANEL, TILE_ROWS
-from specserve.engine.step import ANCESTORS, END, FIRST_ROW, POSITION, PREFIX, ROW_COUNT, TABLE
+from specserve.engine.kernels.step import (
+    ANCESTORS,
+    END,
+    FIRST_ROW,
+    POSITION,
+    PREFIX,
+    ROW_COUNT,
+    TABLE,
+)
 
 ATTEND = arguments(
     f"{LAYOUT} qkv heads rows row_count blocks pages window slopes out", "scale soft_cap"

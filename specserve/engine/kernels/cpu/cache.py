@@ -24,7 +24,7 @@ from specserve.engine.kernels.cpu.intrinsics import (
 )
 from specserve.engine.kernels.cpu.machine import PANEL
 from specserve.engine.kernels.cpu.rowwise import normalise
-from specserve.engine.step import ADDRESS, POSITION
+from specserve.engine.kernels.step import ADDRESS, POSITION
 
 # `keys` and `values` point at one layer's first head in page 0.
 LAYOUT = "keys values element_type page_bytes head_bytes kv_heads head_dim"

@@ -15,8 +15,8 @@ from specserve.engine.kernels.cpu.machine import PANEL, TILE_ROWS
 from specserve.engine.kernels.cpu.memory import ELEMENT_TYPES, allocate
 from specserve.engine.kernels.cpu.tape import Call, Kernel, Player, Tape
 from specserve.engine.kernels.ops import Attention, Filters, Ranking
+from specserve.engine.kernels.step import Shape, Step
 from specserve.engine.resources import available_memory, cores_id
-from specserve.engine.step import Shape, Step
 from specserve.protocol.limits import MAX_TREE_NODES
 
 _TASK_BYTES = 2**18  # of weights, in the shortest task worth having

@@ -7,7 +7,7 @@ SPLITS programs, page by page in turn, so that a single sequence still fills the
 import triton
 import triton.language as tl
 
-from specserve.engine import step
+from specserve.engine.kernels import step
 
 _POSITION, _PREFIX = tl.constexpr(step.POSITION), tl.constexpr(step.PREFIX)
 _ANCESTORS = tl.constexpr(step.ANCESTORS)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from specserve.engine.step import Shape
+from specserve.engine.kernels.step import Shape
 
 # Up to 16 rows cost the same as one. One bucket for them all also means one choice of cuBLAS
 # kernels, so gamma does not change how a row's products are summed.

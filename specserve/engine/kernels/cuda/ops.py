@@ -10,8 +10,8 @@ from triton import cdiv, next_power_of_2
 
 from specserve.engine.kernels.cuda import attention, graphs, rowwise, sampling
 from specserve.engine.kernels.ops import Attention, Filters, Ranking
+from specserve.engine.kernels.step import Shape, Step
 from specserve.engine.resources import available_memory
-from specserve.engine.step import Shape, Step
 from specserve.protocol import limits
 
 _SORTED_ROWS = 32  # at a time, which bounds the memory of top-k and top-p

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from specserve.engine import step
+from specserve.engine.kernels import step
 
 _POSITION, _ADDRESS = tl.constexpr(step.POSITION), tl.constexpr(step.ADDRESS)
 

@@ -1,43 +1,21 @@
-"""Describes the rows of one pass to the kernels.
-
-A sequence occupies consecutive *slots*: first its tokens, then the nodes of a tree of guesses.
-A row sees the slots below its `prefix`, and slot `prefix + i` if bit i of its `ancestors` is set.
-"""
+"""Hands the rows of a pass to the devices."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from specserve.engine.cache.sequence import CachedSequence
-    from specserve.engine.kernels.ops import Ops
-
-# Columns of `Step.rows`. ADDRESS is page * page_size + offset, or -1 in a row of padding.
-TOKEN, POSITION, ADDRESS, PREFIX, ANCESTORS = range(5)
-# Columns of `Step.blocks`. TABLE is an index into `Step.pages`; END is past the last row's slot.
-FIRST_ROW, ROW_COUNT, TABLE, END = range(4)
-
-
-class Shape(NamedTuple):
-    rows: int
-    blocks: int
-    outputs: int
-
-
-class Step(NamedTuple):
-    rows: Tensor  # [rows, 5] int64
-    blocks: Tensor  # [blocks, 4] int64: runs of rows that belong to one sequence
-    outputs: Tensor  # [outputs] int64: the rows whose logits are wanted
-    pages: Tensor  # int64: the sequences' page tables, end to end
+from specserve.engine.cache.sequence import CachedSequence
+from specserve.engine.kernels.ops import Ops
+from specserve.engine.kernels.step import TOKEN, Shape, Step
 
 
 class Span(NamedTuple):
     """One sequence's share of a pass: its next `rows` slots, and logits for the last `outputs`."""
 
-    sequence: "CachedSequence"
+    sequence: CachedSequence
     rows: int
     outputs: int
 
@@ -45,7 +23,7 @@ class Span(NamedTuple):
 class StepBuffer:
     """A buffer on each device that holds the current step, so that a pass costs one upload."""
 
-    def __init__(self, ops: "Ops", devices: Iterable[torch.device], most_slots: int) -> None:
+    def __init__(self, ops: Ops, devices: Iterable[torch.device], most_slots: int) -> None:
         self._ops = ops
         pages_per_sequence = -(-most_slots // ops.page_size)
         size = ops.max_rows * (5 + 4 + 1 + pages_per_sequence)
