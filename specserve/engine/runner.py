@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,7 +42,7 @@ class Runner:
         self._recording = functools.lru_cache(_SHAPES_REMEMBERED)(self._record)
 
     def new_sequence(self, scope: bytes) -> CachedSequence:
-        return CachedSequence(self.pool, self._cache.move, scope)
+        return CachedSequence(self.pool, lambda *pairs: self._cache.move(np.array(pairs)), scope)
 
     @torch.inference_mode()
     def run(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[Answer]:

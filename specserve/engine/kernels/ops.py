@@ -32,8 +32,11 @@ class Attention:
 class Cache(Protocol):
     """Keys and values of every layer, in pages. The device chooses the layout."""
 
-    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        """Copy slots in every layer, one pair after another."""
+    def move(self, pairs: np.ndarray) -> None:
+        """Copy slots in every layer. `pairs` is [2, n] int64: sources, then destinations.
+
+        No destination comes twice, or is the source of a later pair.
+        """
 
 
 class Filters(NamedTuple):
@@ -74,7 +77,12 @@ class Ops(Protocol):
     cheap_rows: int  # a pass this small mostly waits for the weights, so more rows cost little
     chunk_rows: int  # most rows of prompts in a pass
     steps_ahead: int  # draft steps worth queueing before the host looks at their results
-    cache_share: float  # of the free memory, that a target's cache takes by default
+    passes_in_flight: int  # above 1 where the host can prepare a pass while the device runs one
+    shapes: Sequence[Shape]  # all that `pad` gives, if recording one is too slow for a request
+    ranking_rows: Sequence[int]  # the same for `pad_ranking`
+
+    def enter_thread(self) -> None:
+        """Called first by each thread that will use these ops."""
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype: ...
 
@@ -82,6 +90,9 @@ class Ops(Protocol):
         """Prepare an [outputs, inputs] weight for `linear`. `quantise` allows losing precision."""
 
     def free_memory(self, device: torch.device) -> int: ...
+
+    def cache_budget(self, device: torch.device, is_draft: bool) -> int:
+        """The bytes that a cache and the buffers of a pass take by default, once weights are in."""
 
     def cache(self, layers: Sequence[Attention], pages: int, dtype: torch.dtype) -> Cache: ...
 
@@ -102,6 +113,9 @@ class Ops(Protocol):
     def attention(self, qkv: Tensor, spec: Attention, cache: Any, step: Step, out: Tensor) -> None:
         """Normalise and rotate `qkv` in place, store its keys and values, and attend."""
 
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        """Set logits[rows[i], t] to -inf unless bit t % 32 of bits[i, t // 32] (int32) is set."""
+
     def rank(self, logits: Tensor, filters: Filters, out: Ranking) -> None: ...
 
     def pad(self, shape: Shape) -> Shape:
@@ -119,5 +133,14 @@ class Ops(Protocol):
     def upload(self, array: np.ndarray, out: Tensor) -> None:
         """Copy to the device without waiting for it."""
 
-    def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
-        """Bring results to the host. No other op waits for the device."""
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        """Queue copies to the host, and return a function that waits for them. No other op waits.
+
+        Work that is queued later may overwrite the tensors, and is not waited for.
+        """
+
+    def mark(self) -> Any:
+        """The moment at which the device gets this far."""
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        """Between two marks that come before a download which has been waited for."""

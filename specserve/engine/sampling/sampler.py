@@ -72,7 +72,7 @@ class Sampler:
         wanted = [tensor for draw in draws for tensor in (*draw.residuals, *draw.logprobs)]
         wanted += [t for draw in draws for ranking, _ in draw.rankings for t in ranking[:3]]
         tensors = {id(tensor): tensor for tensor in wanted}
-        host = dict(zip(tensors, self._ops.download([*tensors.values()]), strict=True))
+        host = dict(zip(tensors, self._ops.download([*tensors.values()])(), strict=True))
 
         answers = []
         for draw in draws:

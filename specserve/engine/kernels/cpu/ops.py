@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +18,10 @@ from specserve.engine.kernels.cpu.tape import Call, Kernel, Player, Tape
 from specserve.engine.kernels.ops import Attention, Filters, Ranking
 from specserve.engine.kernels.step import Shape, Step
 from specserve.engine.resources import available_memory, cores_id
+from specserve.engine.settings import DRAFT_CACHE_SHARE
 from specserve.protocol.limits import MAX_TREE_NODES
 
+_CACHE_SHARE = 0.5  # the machine has other uses for its memory
 _TASK_BYTES = 2**18  # of weights, in the shortest task worth having
 
 
@@ -39,9 +42,9 @@ class CpuCache:
             "head_dim": self.head_dim,
         }
 
-    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        pairs, layers = torch.tensor([sources, destinations]), self.pages.shape[2]
-        self.run(Kernel.MOVE, layers, pairs=pairs, pair_count=len(sources), **self.layout(0))
+    def move(self, pairs: np.ndarray) -> None:
+        given = {"pairs": torch.from_numpy(pairs).contiguous(), "pair_count": pairs.shape[1]}
+        self.run(Kernel.MOVE, self.pages.shape[2], **given, **self.layout(0))
 
 
 class CpuOps:
@@ -52,7 +55,9 @@ class CpuOps:
     cheap_rows = 2 * TILE_ROWS
     chunk_rows = 144
     steps_ahead = 1
-    cache_share = 0.5  # the machine has other uses for its memory
+    passes_in_flight = 1
+    shapes: Sequence[Shape] = ()
+    ranking_rows: Sequence[int] = ()
 
     def __init__(self, threads: int) -> None:
         self.devices = [self.device]
@@ -63,6 +68,9 @@ class CpuOps:
         self._staged = torch.empty(0)
         self._calls: list[Call] = []  # that are not yet on a tape
         self._is_recording = False
+
+    def enter_thread(self) -> None:
+        pass
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -75,6 +83,9 @@ class CpuOps:
 
     def free_memory(self, device: torch.device) -> int:
         return available_memory()
+
+    def cache_budget(self, device: torch.device, is_draft: bool) -> int:
+        return int(self.free_memory(device) * (DRAFT_CACHE_SHARE if is_draft else _CACHE_SHARE))
 
     def cache(self, layers: Sequence[Attention], pages: int, dtype: torch.dtype) -> CpuCache:
         kv_heads, head_dim = layers[0].kv_heads, layers[0].head_dim
@@ -136,6 +147,10 @@ class CpuOps:
         self._calls.append(Call(Kernel.STORE, spec.kv_heads, arguments))
         self._run(Kernel.ATTEND, len(step.blocks) * spec.kv_heads, **arguments)
 
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        sizes = {"stride": logits.stride(0), "width": logits.shape[1], "words": bits.shape[1]}
+        self._run(Kernel.MASK, len(rows), logits=logits, rows=rows, bits=bits, **sizes)
+
     def rank(self, logits: Tensor, filters: Filters, out: Ranking) -> None:
         rows, width = logits.shape
         self._player.reserve(sampling.scratch_bytes(width))
@@ -159,8 +174,15 @@ class CpuOps:
     def upload(self, array: np.ndarray, out: Tensor) -> None:
         out.numpy()[...] = array
 
-    def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
-        return [tensor.numpy() for tensor in tensors]
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        copies = [tensor.numpy().copy() for tensor in tensors]
+        return lambda: copies
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def elapsed_ms(self, start: float, end: float) -> float:
+        return (end - start) * 1000
 
     def _run(self, kernel: Kernel, tasks: int, /, **arguments: Any) -> None:
         self._calls.append(Call(kernel, tasks, arguments))

@@ -10,6 +10,7 @@ from specserve.engine.kernels.cpu.intrinsics import (
     exp,
     floats,
     from_bits,
+    halves,
     inline,
     integers,
     kernel,
@@ -21,6 +22,7 @@ from specserve.engine.kernels.cpu.intrinsics import (
 )
 from specserve.protocol.noise import GOLDEN, MIX_1, MIX_2
 
+MASK = arguments("logits stride width rows bits words")
 RANK = arguments("logits stride width settings keys count tokens scores probabilities normalisers")
 _GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)
 _LOWEST = np.finfo(np.float32).min
@@ -29,6 +31,17 @@ _RUN = 64  # tokens that one comparison can rule out
 
 def scratch_bytes(width: int) -> int:
     return 2 * 4 * width
+
+
+@kernel
+def mask(record: int, task: int, scratch: int) -> None:
+    a = record_at(record, MASK)
+    logits = floats(a.logits + integers(a.rows + task * 8, 1)[0] * a.stride * 4, a.width)
+    bits = halves(a.bits + task * a.words * 4, a.words * 2)
+    for start in range(0, a.width, 16):
+        word, run = bits[start // 16], logits[start : start + 16]
+        for bit in range(len(run)):
+            run[bit] = run[bit] if word >> bit & 1 else -np.inf
 
 
 @inline

@@ -30,10 +30,10 @@ from specserve.engine.kernels.cpu.intrinsics import (
 from specserve.engine.kernels.cpu.machine import CACHE_LINE
 from specserve.engine.kernels.cpu.memory import allocate
 
-Kernel = IntEnum("Kernel", "GATHER RMS_NORM SWIGLU STAGE MULTIPLY STORE MOVE ATTEND RANK")
+Kernel = IntEnum("Kernel", "GATHER RMS_NORM SWIGLU STAGE MULTIPLY STORE MOVE ATTEND MASK RANK")
 _RECORDS = (
     *(rowwise.GATHER, rowwise.RMS_NORM, rowwise.SWIGLU, matmul.STAGE, matmul.MULTIPLY),
-    *(cache.STORE, cache.MOVE, attention.ATTEND, sampling.RANK),
+    *(cache.STORE, cache.MOVE, attention.ATTEND, sampling.MASK, sampling.RANK),
 )
 # A line of a tape: the kernel, its tasks, its first ticket, the one after its last, its record.
 _KERNEL, _TASKS, _FIRST, _END, _RECORD = range(5)
@@ -84,6 +84,8 @@ def _run_task(which: int, record: int, task: int, scratch: int) -> None:
         cache.move(record, task, scratch)
     elif which == Kernel.ATTEND:
         attention.attend(record, task, scratch)
+    elif which == Kernel.MASK:
+        sampling.mask(record, task, scratch)
     else:
         sampling.rank(record, task, scratch)
 

@@ -35,10 +35,10 @@ class CudaCache:
             self._storage.append(torch.empty(shape, dtype=dtype, device=device))
             self.layers |= zip((spec.layer for spec in local), self._storage[-1], strict=True)
 
-    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def move(self, slots: np.ndarray) -> None:
         for storage in self._storage:
-            pairs = torch.empty((2, len(sources)), dtype=torch.int64, device=storage.device)
-            self._ops.upload(np.array([sources, destinations]), pairs)
+            pairs = torch.empty(slots.shape, dtype=torch.int64, device=storage.device)
+            self._ops.upload(slots, pairs)
             storage.index_copy_(2, pairs[1], storage.index_select(2, pairs[0]))
 
 
@@ -198,11 +198,11 @@ class CudaOps:
         source = torch.from_numpy(array)
         out.copy_(source.pin_memory() if self._is_gpu else source, non_blocking=True)
 
-    def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
         copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
         if self._is_gpu:
             torch.cuda.current_stream(self.device).synchronize()
-        return [copy.numpy() for copy in copies]
+        return lambda: [copy.numpy() for copy in copies]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         with torch.cuda.device_of(arguments[0]):  # Triton launches on the current device
