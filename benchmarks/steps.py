@@ -10,26 +10,22 @@ from specserve.engine.cache.sizing import open_runner
 from specserve.engine.devices import open_device
 from specserve.engine.loader import load
 from specserve.engine.settings import ModelSettings
-from specserve.engine.step_buffer import Span
+from tests.support.engine import Sequence, prepare
 
 
 def time_passes(runner, context, row_counts, repeats):
     """Median milliseconds of a pass of each size, after `context` tokens."""
-    sequence = runner.new_sequence(b"")
+    sequence = Sequence(runner)
     sequence.extend(torch.randint(1000, (context + 1,)).tolist())
-    sequence.reserve(max(row_counts))
-    while sequence.computed < context:
-        rows = min(runner.ops.chunk_rows, context - sequence.computed)
-        runner.prepare([Span(sequence, rows, 0)])()
+    while count := min(runner.ops.chunk_rows, sequence.pending - 1):
+        prepare(runner, [(sequence, count, 0)])()
 
     times = {rows: [] for rows in row_counts}
     for _ in range(repeats):  # interleaved, so that a noisy moment hits every size alike
         for rows in row_counts:
-            sequence.extend([])
-            for node in range(rows - 1):
-                sequence.tree.add(node, node - 1)
+            sequence.extend([], tree=[(node, node - 1) for node in range(rows - 1)])
             started = time.perf_counter()
-            runner.ops.download([runner.prepare([Span(sequence, rows, rows)])()[:1, :1]])
+            runner.ops.download([prepare(runner, [(sequence, rows, rows)])()[:1, :1]])()
             times[rows].append((time.perf_counter() - started) * 1000)
     sequence.release()
     return {rows: statistics.median(values) for rows, values in times.items()}

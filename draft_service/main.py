@@ -2,9 +2,8 @@
 
 from prometheus_client import CollectorRegistry
 
-from draft_service.lookup_service import LOOKUP, LookupService
 from specserve.engine import checkpoint
-from specserve.engine.settings import ModelSettings
+from specserve.engine.settings import LOOKUP, ModelSettings
 from specserve.rpc.replica import ReplicaService, run_replica
 from specserve.rpc.server import Listening
 from specserve.v1 import draft_pb2
@@ -13,12 +12,16 @@ DESCRIPTOR = draft_pb2.DESCRIPTOR.services_by_name["Draft"]
 
 
 def build(settings: ModelSettings, registry: CollectorRegistry) -> ReplicaService:
-    if settings.model == LOOKUP:
-        return LookupService(settings.session_ttl, registry)
-    found = checkpoint.find(settings)  # while torch is imported
-    from draft_service.model_service import DraftModelService  # lookup needs no torch
+    found = None if settings.model == LOOKUP else checkpoint.find(settings)  # during the imports
+    from draft_service.service import DraftService  # slow: let a busy port be reported first
 
-    return DraftModelService(settings, found, registry)
+    if found is None:
+        from draft_service.proposers.lookup import LookupProposer
+
+        return DraftService(LookupProposer(), settings.session_ttl, registry)
+    from draft_service.proposers.model import ModelProposer  # lookup needs no torch
+
+    return DraftService(ModelProposer(settings, found, registry), settings.session_ttl, registry)
 
 
 async def run(settings: ModelSettings, listening: Listening) -> None:

@@ -6,12 +6,14 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from orchestrator.api.http.app import build_app
 from orchestrator.api.http.server import HttpServer
 from orchestrator.api.service import OrchestratorService
 from orchestrator.fleet.fleet import POLL_SECONDS, Fleet
 from orchestrator.fleet.link import Credentials
+from orchestrator.profiling import Trace
 from specserve.rpc import logs
 from specserve.rpc.security import is_loopback
 from specserve.rpc.server import Listening, Server, calm_the_collector, termination, wait_while
@@ -19,6 +21,11 @@ from specserve.v1 import orchestrator_pb2
 
 log = logging.getLogger(__name__)
 DESCRIPTOR = orchestrator_pb2.DESCRIPTOR.services_by_name["Orchestrator"]
+_SHARING = "anonymous callers share one prefix cache, so each can time what the others have sent"
+_NOT_SHARING = (
+    "anonymous callers get no prefix cache, unless they send a cache_salt; "
+    "--share-anonymous-cache gives them all one"
+)
 _LAST_WORD_SECONDS = 0.5
 _READERS = 3  # large requests that are read at a time; tokenising one may take 100 MB
 
@@ -32,6 +39,8 @@ class OrchestratorSettings:
     max_requests: int = 1024
     target_wait: float = 30
     draft_wait: float = 0  # seconds after the first target, before reporting ready without one
+    share_anonymous_cache: bool = False
+    trace_file: Path | None = None
 
 
 class Orchestrator:
@@ -41,8 +50,11 @@ class Orchestrator:
             settings.targets, settings.drafts, settings.credentials, settings.target_wait
         )
         is_local = is_loopback(listening.host)
+        shares, self._trace = is_local or settings.share_anonymous_cache, Trace(settings.trace_file)
+        if not (is_local or listening.access.keys or listening.access.tls.ca):
+            logs.startup.info(_SHARING if shares else _NOT_SHARING)
         self.service = OrchestratorService(
-            self.fleet, settings.max_requests, is_local, self.server.registry
+            self.fleet, settings.max_requests, shares, self._trace, self.server.registry
         )
         self.is_ready = False
         self._draft_wait = settings.draft_wait if settings.drafts else 0
@@ -83,6 +95,7 @@ class Orchestrator:
         await self.server.stop()
         if self.http:
             await self.http.stop()
+        self._trace.close()
 
     def _awaits_draft(self) -> bool:
         """Only at first, and not for long: a draft that never comes must cost only speed."""

@@ -1,9 +1,9 @@
 """Checks a GenerateRequest, and settles what it leaves open."""
 
 import asyncio
-import math
 import secrets
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,8 +13,10 @@ from specserve import v1
 from specserve.errors import require
 from specserve.protocol import limits
 from specserve.protocol.decoding import Decoding, check_count, check_token_ids, read_decoding
+from specserve.rpc.priority import step_back
 
 T = TypeVar("T")
+_SMALL_GRAMMARS, _LARGE_GRAMMARS = 4, 2  # that compile at a time
 _QUICK_BYTES = 4096  # a request this small is read faster than a thread could be woken
 
 
@@ -35,10 +37,21 @@ async def off_loop_if_large(size: float, work: Callable[..., T], *arguments: Any
     return work(*arguments) if size < _QUICK_BYTES else await asyncio.to_thread(work, *arguments)
 
 
-async def read_request(message: v1.GenerateRequest, model: ServedModel) -> Request:
-    _check_limits(message)  # at once, so that what is too large does not wait in memory
-    size = math.inf if message.HasField("constraint") else message.ByteSize()
-    return await off_loop_if_large(size, _read, message, model)
+class RequestReader:
+    """Grammars compile in threads of their own, the large ones apart, so they hold up no prompt."""
+
+    def __init__(self) -> None:
+        self._small_grammars = ThreadPoolExecutor(_SMALL_GRAMMARS, "grammars", step_back)
+        self._large_grammars = ThreadPoolExecutor(_LARGE_GRAMMARS, "grammars", step_back)
+
+    async def read(self, message: v1.GenerateRequest, model: ServedModel) -> Request:
+        _check_limits(message)  # at once, so that what is too large does not wait in memory
+        prompt, thinking = await off_loop_if_large(message.ByteSize(), read_prompt, message, model)
+        if not (size := message.constraint.ByteSize()):
+            return _read(message, model, prompt, thinking)
+        threads = self._small_grammars if size < _QUICK_BYTES else self._large_grammars
+        run = asyncio.get_running_loop().run_in_executor
+        return await run(threads, _read, message, model, prompt, thinking)
 
 
 def _check_limits(message: v1.GenerateRequest) -> None:
@@ -63,8 +76,9 @@ def _check_limits(message: v1.GenerateRequest) -> None:
         require(message.min_tokens <= message.max_tokens, "min_tokens must be at most max_tokens")
 
 
-def _read(message: v1.GenerateRequest, model: ServedModel) -> Request:
-    prompt, thinking = read_prompt(message, model)
+def _read(
+    message: v1.GenerateRequest, model: ServedModel, prompt: list[int], thinking: v1.Thinking | None
+) -> Request:
     settings = v1.Decoding(
         sampling=model.default_sampling,
         rule=message.rule,

@@ -59,6 +59,11 @@ class SetupError(SpecserveError):
     code = StatusCode.FAILED_PRECONDITION
 
 
+def from_number(number: int, details: str) -> SpecserveError:
+    codes = (code for code in StatusCode if code.value[0] == number)
+    return from_status(next(codes, StatusCode.UNKNOWN), details)
+
+
 def from_status(code: StatusCode, details: str | None) -> SpecserveError:
     kinds = {kind.code: kind for kind in SpecserveError.__subclasses__()}
     kinds[StatusCode.CANCELLED] = Unavailable  # by a server that is shutting down

@@ -27,6 +27,8 @@ def open_client(given: Mapping[str, Any]) -> Iterator[Client]:
             if source(name) == click.core.ParameterSource.COMMANDLINE:
                 spelling = "--" + name.replace("_", "-")
                 raise click.UsageError(f"{spelling} cannot change the deployment at --address")
+        if given.get("profiling"):
+            raise click.UsageError("--profiling is for the orchestrator at --address to be given")
         tls = Tls(given["tls_cert"], given["tls_key"], given["tls_ca"])
         is_encrypted = given["tls"] or tls.ca or tls.cert
         with Client(address, api_key=given["api_key"], tls=tls if is_encrypted else None) as client:
@@ -40,7 +42,8 @@ def open_client(given: Mapping[str, Any]) -> Iterator[Client]:
     logs.configure("specserve", logging["log_level"], "text")
     with Supervisor() as supervisor:
         address = supervisor.socket("orchestrator")
-        supervisor.start(given, {"host": address, "target_wait": 1, **logging})
+        profiling = {name: given.get(name) for name in ("profiling", "trace_file")}
+        supervisor.start(given, {"host": address, "target_wait": 1, **logging, **profiling})
         _wait_until_ready(address, supervisor)
         with Client(address, timeout=None) as client:
             try:
@@ -48,6 +51,8 @@ def open_client(given: Mapping[str, Any]) -> Iterator[Client]:
             except Unavailable:
                 supervisor.check()  # says which service ended, and why
                 raise
+    if given.get("profiling"):
+        click.echo(f"The trace is in {given['trace_file']}; open it in Perfetto.", err=True)
 
 
 def _wait_until_ready(address: str, supervisor: Supervisor) -> None:

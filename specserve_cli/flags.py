@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from specserve.engine.sessions import SESSION_TTL_SECONDS
+from specserve.engine.settings import SESSION_TTL_SECONDS
 from specserve.protocol.decoding import RULES
 from specserve.rpc import logs
 from specserve.rpc.security import Access, Tls
@@ -96,6 +96,15 @@ PAIR = (
 service_token = flag(
     "--service-token", help="The secret that orchestrators present to drafts and targets."
 )
+profiling = group(
+    flag("--profiling", "-p", is_flag=True, help="Trace all three services' rounds, for Perfetto."),
+    flag(
+        "--trace-file",
+        type=click.Path(dir_okay=False, path_type=Path),
+        default="specserve-trace.json",
+        help="Where --profiling writes.",
+    ),
+)
 front = group(
     flag("--http-port", type=PORT, default=8000, help="OpenAI API and playground."),
     flag("--api-key", help="Keys that clients must present, separated by commas."),
@@ -103,8 +112,14 @@ front = group(
         "--max-requests",
         type=click.IntRange(1),
         default=1024,
-        help="Requests running or queued. More are refused.",
+        help="Requests running or queued. More are refused, but for a key under its equal share.",
     ),
+    flag(
+        "--share-anonymous-cache",
+        is_flag=True,
+        help="With --allow-anonymous, let all callers share cached prefixes, as on loopback.",
+    ),
+    profiling,
 )
 connection = group(
     flag(

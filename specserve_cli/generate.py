@@ -38,7 +38,7 @@ from specserve_cli.prompts import Prompt, read_prompts
 @click.option("--max-tokens", "--max_tokens", "-M", type=click.IntRange(1), default=512)
 @click.option("--temperature", type=float, help="0 is greedy. Default: the model's, or 1.")
 @click.option("--stop", multiple=True, help="Stop at this text. May be repeated.")
-@flags.group(flags.sampling, flags.pair, flags.connection)
+@flags.group(flags.sampling, flags.pair, flags.connection, flags.profiling)
 def generate(prompt: str | None, input_text: str | None, file: Path | None, **given: Any) -> None:
     """Answer PROMPT, or standard input."""
     if sum(source is not None for source in (prompt, input_text, file)) > 1:

@@ -76,6 +76,8 @@ def orchestrator(**given: Any) -> None:
         max_requests=given["max_requests"],
         target_wait=given["target_wait"],
         draft_wait=_DRAFT_WAIT_SECONDS if is_supervised() else 0,
+        share_anonymous_cache=given["share_anonymous_cache"],
+        trace_file=given["trace_file"] if given["profiling"] else None,
     )
     listening = flags.listening(given, flags.split(given["api_key"]))
     _serve("orchestrator", given, run(settings, listening))

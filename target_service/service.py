@@ -1,96 +1,129 @@
-"""Verify and Rollback."""
+"""VerifyBatch, and Verify and Rollback for one session."""
 
-import math
-import time
+import itertools
 from concurrent.futures import Future
 
+import numpy as np
 from prometheus_client import CollectorRegistry
 
 from specserve import v1
-from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.checkpoint import Checkpoint
-from specserve.engine.query import Answer, Program, Query
-from specserve.engine.service import ModelService
+from specserve.engine.engine import Engine
+from specserve.engine.job import Job
+from specserve.engine.sampling import residuals
+from specserve.engine.sampling.sampler import Samples
+from specserve.engine.service import BatchService, trial_batch
 from specserve.engine.settings import ModelSettings
-from specserve.errors import Overflow, SetupError, require
-from specserve.protocol import limits
-from specserve.protocol.decoding import COUPLED, Decoding, check_token_ids, read_decoding
-from specserve.protocol.proposal import read_tree
-from specserve.protocol.tree import ROOT, Tree
+from specserve.errors import Overflow, SetupError
+from specserve.protocol import proposals, verdicts
+from specserve.protocol.decoding import COUPLED
+from specserve.protocol.logprobs import LOGPROBS
+
+_OVERFLOW = (
+    "the model's logits for this text are not finite; "
+    "if it runs in float16, serve it with --dtype bfloat16"
+)
 
 
-class TargetService(ModelService):
+class TargetService(BatchService):
     def __init__(
         self, settings: ModelSettings, found: Future[Checkpoint], registry: CollectorRegistry
     ) -> None:
-        super().__init__(settings, found, as_draft=False, registry=registry)
+        self.engine = Engine(settings, found, as_draft=False, registry=registry)
+        super().__init__(self.engine, settings.session_ttl, registry)
+        trial = v1.VerifyBatchRequest(batch=trial_batch("google"))
+        q = v1.Distribution(tokens=[0], probabilities=[1])
+        chain = v1.Proposal(tokens=[0], parents=[proposals.ROOT], distributions=[q])
+        proposals.pack([proposals.from_message(chain, "google")], trial.proposals)
+        self.warm_up(trial)
+
+    VerifyBatch = BatchService.exchange
+
+    def check(self, request: v1.VerifyBatchRequest) -> None:
+        if request.fingerprint not in ("", self.engine.loaded.fingerprint):
+            raise SetupError(f"this target has version {self.engine.loaded.fingerprint}")
+        proposals.check_shape(request.proposals, len(request.batch.sessions))
+
+    def serve(self, job: Job) -> list[v1.VerifyBatchResponse]:
+        engine, records = self.engine, self.sessions.records
+        engine.update(job)
+        sizes, q = job.column(lambda request: request.proposals.sizes), None
+        if len(tokens := job.column(lambda request: request.proposals.tokens)):
+            self.sessions.plant(job, sizes, tokens, job.column(lambda r: r.proposals.parents))
+            if not (records["is_coupled"][job.slots] | (sizes == 0)).all():
+                q = residuals.read(job, records, sizes, _distributions(job))
+
+        positions = sizes + 1
+        spans, is_computed = engine.schedule(job, sizes, positions), None
+        if job.deferred or job.failures:
+            is_computed = np.repeat(job.slots >= 0, positions)
+            q = q if q is None else q[is_computed]
+        return self._respond(job, positions, engine.run(job, spans, 1, q), is_computed)
 
     async def Verify(self, request: v1.VerifyRequest, caller: bytes) -> v1.VerifyResponse:
-        arrived = time.perf_counter()
-        if request.fingerprint not in ("", self.loaded.fingerprint):
-            raise SetupError(f"this target has version {self.loaded.fingerprint}")
-        context, vocab_size = request.context, self.loaded.vocab_size
-        room = self.runner.context_length - context.keep - len(context.append)
-        check_token_ids("context.append", context.append, vocab_size)
-        decoding = read_decoding(request.decoding, vocab_size)
-        tree = read_tree(request.proposal, decoding.rule, vocab_size, max_depth=max(room, 0))
-        limit = limits.MAX_LOGPROBS
-        require(request.logprobs <= limit, f"logprobs must be at most {limit}")
-
-        response = await self.serve(
-            context,
-            decoding,
-            len(tree),
-            lambda sequence: _verify(sequence, tree, decoding, request),
-        )
-        response.total_ms = (time.perf_counter() - arrived) * 1000
-        return response
+        rule = request.decoding.rule or COUPLED
+        logprobs = request.logprobs if request.HasField("logprobs") else None
+        proposal = proposals.from_message(request.proposal, rule)
+        batch = v1.VerifyBatchRequest(fingerprint=request.fingerprint)
+        proposals.pack([proposal], batch.proposals)
+        opening = v1.Opening(decoding=request.decoding, logprobs=logprobs)
+        response = await self.alone(request.context, opening, batch)
+        return verdicts.to_message(response, proposal, rule, logprobs)
 
     async def Rollback(self, request: v1.RollbackRequest, caller: bytes) -> v1.RollbackResponse:
-        await self.batcher.rollback(request.session_id, request.keep)
+        key = (request.session_id, 0)
+        await self.change(request.session_id, lambda: self.sessions.rollback(key, request.keep))
         return v1.RollbackResponse(length=request.keep)
 
+    async def Info(self, request: v1.ModelInfoRequest, caller: bytes) -> v1.ModelInfoResponse:
+        return self.engine.info(request)
 
-def _verify(
-    sequence: CachedSequence, tree: Tree, decoding: Decoding, request: v1.VerifyRequest
-) -> Program[v1.VerifyResponse]:
-    guesses = () if decoding.rule == COUPLED or not tree else request.proposal.distributions
-    logprobs = request.logprobs if request.HasField("logprobs") else None
-    sequence.tree = tree
-    answer = yield Query(decoding, rows=len(tree) + 1, guesses=guesses, logprobs=logprobs)
+    def _respond(
+        self, job: Job, positions: np.ndarray, samples: Samples | None, computed: np.ndarray | None
+    ) -> list[v1.VerifyBatchResponse]:
+        starts = [0, *itertools.accumulate(positions.tolist())]
 
-    corrections = [candidates[0] for candidates in answer.tokens]
-    if decoding.rule == COUPLED:
-        pairs = zip(tree.tokens, tree.parents, strict=True)
-        acceptance = [float(token == corrections[parent + 1]) for token, parent in pairs]
-    else:
-        acceptance = []
-        for node, (guess, residual) in enumerate(zip(guesses, answer.residuals, strict=True)):
-            q = guess.probabilities[list(guess.tokens).index(tree.tokens[node])]
-            acceptance.append(min(1.0, residual.p / q))
-            corrections[node] = residual.token
-    # After a guess, an overflow may be of a text that never comes about.
-    overflows = [place for place, (score,) in enumerate(answer.scores) if not math.isfinite(score)]
-    if 0 in overflows:
-        raise Overflow(
-            "the model's logits for this text are not finite; "
-            "if it runs in float16, serve it with --dtype bfloat16"
-        )
+        def spread(values: np.ndarray) -> np.ndarray:
+            """Over all positions."""
+            if computed is None:
+                return values
+            out = np.zeros(starts[-1], values.dtype)
+            out[computed] = values
+            return out
 
-    return v1.VerifyResponse(
-        acceptance=acceptance,
-        corrections=corrections,
-        logprobs=_logprobs(answer, request.logprobs, tree, corrections),
-        last_pass=answer.last_pass,
-        cached_tokens=sequence.reused,
-        overflows=overflows,
-    )
+        corrections, acceptance, overflows, logprobs = [0] * starts[-1], [], [], []
+        if samples:
+            corrections = spread(samples.tokens[:, 0]).tolist()
+            # After a draft token, an overflow may be of a text that never comes about.
+            if overflows := spread(~np.isfinite(samples.scores[:, 0])).nonzero()[0].tolist():
+                for entry in np.flatnonzero(np.isin(starts[:-1], overflows) & (job.slots >= 0)):
+                    job.fail(int(entry), Overflow(_OVERFLOW))
+            if samples.acceptance is not None:
+                acceptance = spread(samples.acceptance).tolist()
+            if samples.logprobs is not None:
+                data, size = spread(samples.logprobs).tobytes(), LOGPROBS.itemsize
+                wanted = (self.sessions.records["logprobs"][job.slots] >= 0).tolist()
+                spans = zip(starts, starts[1:], wanted, strict=False)
+                logprobs = [data[a * size : b * size] if asks else b"" for a, b, asks in spans]
+
+        responses, cached = [], self.sessions.records["reused"][job.slots].tolist()
+        for call in job.calls:
+            start, end = starts[call.entries.start], starts[call.entries.stop]
+            response = v1.VerifyBatchResponse(
+                corrections=corrections[start:end],
+                acceptance=acceptance[start:end],
+                overflows=[place - start for place in overflows if start <= place < end],
+                cached_tokens=cached[call.entries],
+                logprobs=logprobs[call.entries],
+            )
+            job.report(call, response.outcome)
+            responses.append(response)
+        return responses
 
 
-def _logprobs(answer: Answer, top: int, tree: Tree, corrections: list[int]) -> list[v1.Logprobs]:
-    result = []
-    for node, values in enumerate(answer.logprobs, ROOT):
-        guessed = [tree.tokens[child] for child in tree.children(node)]
-        tokens = [*list(values)[:top], corrections[node + 1], *guessed]
-        result.append(v1.Logprobs(tokens=tokens, values=[values[token] for token in tokens]))
-    return result
+def _distributions(job: Job) -> list[bytes]:
+    return [
+        data
+        for call in job.calls
+        for data in call.request.proposals.distributions or [b""] * len(call.keys)
+    ]

@@ -9,17 +9,19 @@ from contextlib import aclosing, suppress
 
 from prometheus_client import CollectorRegistry
 
+from orchestrator.api.admission import Admission
 from orchestrator.fleet.catalog import Pin, Replaced
 from orchestrator.fleet.fleet import Fleet
 from orchestrator.fleet.served_model import ServedModel
-from orchestrator.fleet.sessions import DraftSession, Owner, TargetSession
 from orchestrator.metrics import Metrics
-from orchestrator.request import read_request
-from orchestrator.speculation.drafting import Drafter
-from orchestrator.speculation.loop import speculate
+from orchestrator.profiling import Trace
+from orchestrator.request import RequestReader
+from orchestrator.speculation.failover import Loops
+from orchestrator.speculation.stream import Stream
+from orchestrator.speculation.surroundings import Surroundings
 from orchestrator.text.output import Output
 from specserve import __version__, v1
-from specserve.errors import Overloaded, SpecserveError
+from specserve.errors import SpecserveError
 from specserve.responses import join_responses
 from specserve.rpc import logs
 from specserve.rpc.metrics import watch
@@ -29,15 +31,24 @@ log = logging.getLogger(__name__)
 
 class OrchestratorService:
     def __init__(
-        self, fleet: Fleet, max_requests: int, is_local: bool, registry: CollectorRegistry
+        self,
+        fleet: Fleet,
+        max_requests: int,
+        anonymous_share_cache: bool,
+        trace: Trace,
+        registry: CollectorRegistry,
     ) -> None:
-        self.fleet = fleet
-        self.open_requests = 0
-        self._max_requests, self._is_local = max_requests, is_local
+        self.fleet, self._anonymous_share_cache = fleet, anonymous_share_cache
+        self._admission, self._reader = Admission(max_requests), RequestReader()
         self._metrics = Metrics(registry)
+        self.loops = Loops(Surroundings(fleet, self._metrics, trace))
         watch(registry, "open_requests", "Requests admitted, not ended", lambda: self.open_requests)
         watch(registry, "targets", "Target replicas in service", lambda: len(fleet.targets.ready))
         watch(registry, "drafts", "Draft replicas in service", lambda: len(fleet.drafts.ready))
+
+    @property
+    def open_requests(self) -> int:
+        return self._admission.open_requests
 
     async def Generate(self, request: v1.GenerateRequest, caller: bytes) -> v1.GenerateResponse:
         async with aclosing(self.GenerateStream(request, caller)) as responses:
@@ -49,19 +60,18 @@ class OrchestratorService:
         """Requests that share a `pin` are answered by the same version."""
         request_id, outcome, usage = secrets.token_hex(8), "cancelled", v1.Usage()
         pin, arrived = pin or Pin(self.fleet.catalog, request.model), time.perf_counter()
-        self.open_requests += 1
         try:
-            if self.open_requests > self._max_requests:
-                raise Overloaded(f"{self._max_requests} requests are open already; try again later")
-            while True:
-                with suppress(Replaced):
-                    attempt = self._generate(request, pin, request_id, caller, arrived)
-                    async with aclosing(attempt) as responses:
-                        async for response in responses:
-                            if response.finish_reason:
-                                outcome, usage = response.finish_reason, response.usage
-                            yield response
-                    return
+            with self._admission.admit(caller):
+                while True:
+                    with suppress(Replaced):
+                        attempt = await self._start(request, pin, request_id, caller, arrived)
+                        async with aclosing(attempt) as responses:
+                            async for response in responses:
+                                if response.finish_reason:
+                                    outcome, usage = response.finish_reason, response.usage
+                                    self._metrics.count_timings(response.timings)
+                                yield response
+                        return
         except SpecserveError as error:
             outcome = error.code.name.lower()
             raise
@@ -70,7 +80,6 @@ class OrchestratorService:
             log.exception("request failed", extra=logs.fields(request_id=request_id))
             raise SpecserveError("the request failed; the server's log has the cause") from None
         finally:
-            self.open_requests -= 1
             self._metrics.requests.labels(outcome).inc()
             details = logs.fields(
                 request_id=request_id,
@@ -107,31 +116,26 @@ class OrchestratorService:
             draft_replicas=len(self.fleet.drafts_for(model)),
         )
 
-    async def _generate(
+    async def _start(
         self, message: v1.GenerateRequest, pin: Pin, request_id: str, caller: bytes, arrived: float
     ) -> AsyncGenerator[v1.GenerateResponse, None]:
         model = await self.fleet.served_model(pin)
-        request = await read_request(message, model)
-        output = Output(request, model, arrived)
-        session_id = f"{request_id}.{secrets.token_hex(16)}"
-        scope = self._cache_scope(caller, message.cache_salt)
-        owner = Owner(self.fleet, model, session_id, scope, self._metrics)
-        drafter = Drafter(request, model.vocab_size, DraftSession(owner))
-        target = TargetSession(owner, pin, final_length=len(request.prompt) + request.max_tokens)
-        async with aclosing(speculate(request, drafter, target)) as rounds:
-            async for done in rounds:
-                pin.fix(model)
-                response = output.add(done)
-                self._metrics.count_round(done.draft.tree, len(done.kept), len(response.token_ids))
-                if response.finish_reason:
-                    break
-                yield response
-        self._metrics.count_timings(response.timings)
-        yield response
+        request = await self._reader.read(message, model)
+        opening = v1.Opening(
+            decoding=request.decoding_message,
+            cache_scope=self._cache_scope(caller, message.cache_salt),
+            tenant=hashlib.sha256(caller).digest()[:8],
+            request_id=request_id,
+            logprobs=request.logprobs,
+            vocab_size=model.vocab_size,
+            is_planned=request.gamma is None,
+        )
+        stream = Stream(request, Output(request, model, arrived), opening)
+        return self.loops.generate(stream, model, pin)
 
     def _cache_scope(self, caller: bytes, salt: str) -> bytes:
         """A cache is shared only within a scope, so its timing tells nothing about others."""
         if salt:
             return hashlib.sha256(f"{caller.hex()} {salt}".encode()).digest()[:16]
         # Strangers on a network cannot be told apart, and so share nothing.
-        return caller if caller or self._is_local else secrets.token_bytes(16)
+        return caller if caller or self._anonymous_share_cache else secrets.token_bytes(16)

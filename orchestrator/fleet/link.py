@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +10,10 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from orchestrator.fleet.batch_stream import BatchStream
+from orchestrator.fleet.lone_calls import LoneCalls
 from specserve import v1
 from specserve.errors import SpecserveError, Unavailable, from_status
-from specserve.rpc import carrier
 from specserve.rpc.channel import REPLICA_OPTIONS, REPLICA_PINGS, connect
 from specserve.rpc.security import Tls, bearer
 
@@ -34,16 +35,19 @@ class Link:
         self._metadata, self._tls = bearer(credentials.token), credentials.tls
         self._authority = (("grpc.default_authority", name),) if name != address else ()
         self._connect(pings=True)
-        self._offers_carrier = False
-        self._carrier: carrier.CarrierStream | None = None
+        self._batch_service = f"specserve.v1.Batch{service}"
+        self._batch_method = "VerifyBatch" if service == "Target" else "ProposeBatch"
+        self.takes_batches = self._is_closed = False
+        self._stream: BatchStream | None = None
+        self._lone_calls = LoneCalls(self._send)
 
     async def follow_health(self) -> AsyncIterator[int]:
         """The service's `Health` status, and each change of it."""
         with self._translated():
             try:
-                self._offers_carrier = await self._check(carrier.SERVICE_NAME) is not None
+                self.takes_batches = await self._check(self._batch_service) is not None
                 # A user's own draft would hang up on frequent pings, and may lack health too.
-                pings = self._offers_carrier or not self._service.endswith("Draft")
+                pings = self.takes_batches or not self._service.endswith("Draft")
                 await self._reconnect(pings)
                 async for status in self._watch() if pings else self._poll():
                     yield status
@@ -52,40 +56,47 @@ class Link:
                 raise
 
     async def greet(self) -> v1.ModelInfoResponse:
-        question = v1.ModelInfoRequest(include_tokenizer=True).SerializeToString()
-        answer = await self._send_alone("Info", question, _GREETING_SECONDS)
-        with self._translated():
-            return v1.ModelInfoResponse.FromString(answer)
+        question = v1.ModelInfoRequest(include_tokenizer=True)
+        info: v1.ModelInfoResponse = await self._send("Info", question, _GREETING_SECONDS)
+        return info
 
-    async def call(self, method: str, request: Any, timeout: float) -> Any:
-        send = self._send_carried if self._offers_carrier else self._send_alone
-        answer = await send(method, request.SerializeToString(), timeout)
-        with self._translated():
-            return getattr(v1, f"{method}Response").FromString(answer)
+    def new_batch(self) -> Any:
+        return getattr(v1, f"{self._batch_method}Request")()
+
+    def call_batch(self, request: Any, timeout: float) -> Awaitable[Any]:
+        if not self.takes_batches:
+            return self._lone_calls.call(request, timeout)
+        if not (self._stream and self._stream.is_open):
+            if self._is_closed:
+                raise Unavailable(f"the connection to {self._address} was closed")
+            rpc = self._channel.stream_stream(f"/{self._batch_service}/{self._batch_method}")
+            response_type = getattr(v1, f"{self._batch_method}Response")
+            self._stream = BatchStream(rpc(metadata=self._metadata), response_type)
+        return self._stream.call(request, timeout)
 
     def cut_calls(self) -> None:
-        """Fail the carried calls in progress. Later ones still go through."""
-        if self._carrier:
-            self._carrier.close()
+        """Fail the batches in progress. Later ones still go through."""
+        self._lone_calls.close()
+        if self._stream:
+            self._stream.close()
 
     async def close(self) -> None:
+        self._is_closed = True
         await self._channel.close()
 
-    async def _send_carried(self, method: str, request: bytes, timeout: float) -> bytes:
-        if not (self._carrier and self._carrier.is_open):
-            self._carrier = carrier.CarrierStream(self._channel, self._metadata)
-        return await self._carrier.call(method, request, timeout)
-
-    async def _send_alone(self, method: str, request: bytes, timeout: float) -> bytes:
-        rpc = self._channel.unary_unary(f"/{self._service}/{method}")
+    async def _send(self, method: str, request: Any, timeout: float | None) -> Any:
+        response_type = getattr(v1, f"{'ModelInfo' if method == 'Info' else method}Response")
         try:
             with self._translated():
-                response: bytes = await rpc(request, timeout=timeout, metadata=self._metadata)
+                rpc = self._channel.unary_unary(f"/{self._service}/{method}")
+                data = request.SerializeToString()
+                return response_type.FromString(
+                    await rpc(data, timeout=timeout, metadata=self._metadata)
+                )
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise Unavailable(f"the connection to {self._address} was closed") from None
-        return response
 
     def _connect(self, pings: bool) -> None:
         options = REPLICA_OPTIONS + (REPLICA_PINGS if pings else ()) + self._authority

@@ -1,6 +1,7 @@
 """One draft or target: whether it may be used, and what has been learnt about it."""
 
 import asyncio
+import itertools
 import logging
 import re
 import time
@@ -9,8 +10,6 @@ from typing import Any, Generic, TypeVar
 
 from orchestrator.fleet.link import Credentials, Health, Link
 from orchestrator.fleet.prefixes import RecentPrefixes
-from orchestrator.speculation.planner import Planner
-from orchestrator.speculation.turns import Turns
 from specserve import v1
 from specserve.errors import (
     DeadlineExceeded,
@@ -40,10 +39,9 @@ class Replica(Generic[M]):
         self.refusal = ""
         self.is_listed = True  # its address is among those of its name
         self.load = 0  # requests of this orchestrator
-        self.others = 0  # requests of other orchestrators, as last seen
+        self.numbers = itertools.count()  # for sessions
+        self.releases: list[int] = []  # that the next batch takes along
         self.failures = 0  # in a row
-        self.planner = Planner()
-        self.turns = Turns()
         self.prefixes = RecentPrefixes()
         self._is_connected = self._is_serving = False
         self._rests_until = 0.0
@@ -68,11 +66,6 @@ class Replica(Generic[M]):
     def is_ready(self) -> bool:
         """Whether it should be given new requests."""
         return self.is_in_service and self.answers
-
-    @property
-    def sharers(self) -> int:
-        """The requests that share its passes."""
-        return max(1, self.load + self.others)
 
     def rest(self, seconds: float) -> None:
         self._rests_until = time.monotonic() + seconds
@@ -105,7 +98,7 @@ class Replica(Generic[M]):
             self._set_serving(False)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Run a call that nobody waits for."""
         task = asyncio.create_task(work)
         self._background.add(task)
@@ -137,7 +130,7 @@ class Replica(Generic[M]):
             self._refuse(str(error) if isinstance(error, SetupError) else f"Info: {error}")
             return False
         if model is not self.model:
-            self.planner, self.prefixes = Planner(), RecentPrefixes()
+            self.prefixes = RecentPrefixes()
         info.ClearField("tokenizer")
         self.info = v1.ModelInfoResponse.FromString(info.SerializeToString())  # which frees it
         self.model, self.refusal, self._is_connected = model, "", True

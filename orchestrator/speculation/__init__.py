@@ -1,1 +1,1 @@
-"""The round, the acceptance rules and the planner."""
+"""The round, the acceptance rules and the planner. Start with `loop.py`."""

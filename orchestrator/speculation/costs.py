@@ -1,11 +1,10 @@
 """Learns how long a target's pass takes, by its number of rows."""
 
-import statistics
 from collections import deque
 
 import numpy as np
 
-MAX_ROWS = 1024
+MAX_ROWS = 2048
 _ROWS = np.arange(MAX_ROWS + 1)
 _SAMPLES = 4  # kept for each size
 _DOUBT = 0.1  # how much too high a single sample may be
@@ -21,6 +20,7 @@ class PassCosts:
         self.passes = 0
         self._level = 1.0
         self._likely = self._lowest = np.zeros(MAX_ROWS + 1)
+        self._largest, self._is_stale = 0, False
 
     def observe(self, rows: int, ms: float) -> None:
         if not (0 < rows <= MAX_ROWS and ms > 0):
@@ -28,12 +28,11 @@ class PassCosts:
         self.passes += 1
         is_new = rows not in self._samples
         if not is_new:
-            surprise = ms / (self._level * statistics.geometric_mean(self._samples[rows]))
+            surprise = ms / (self._level * sum(known := self._samples[rows]) / len(known))
             self._level *= min(max(surprise, 0.7), 1.4) ** 0.25
         self._samples.setdefault(rows, deque(maxlen=_SAMPLES)).append(ms / self._level)
         self._seen_at[rows] = self.passes
-        if is_new or self.passes % 4 == 0:
-            self._refit()
+        self._is_stale |= (is_new and len(self._samples) < 64) or self.passes % 4 == 0
 
     def passes_since(self, rows: int) -> float:
         """Passes since one of this size was seen."""
@@ -41,14 +40,23 @@ class PassCosts:
 
     def likely(self, rows: np.ndarray) -> np.ndarray:
         """On a line through the sizes seen, which is level below the smallest."""
-        return self._read(self._likely, rows)
+        return self._read(rows, is_likely=True)
 
     def lowest(self, rows: np.ndarray) -> np.ndarray:
         """For exploring: a size that looked dear would never be tried, and so never put right."""
-        return self._read(self._lowest, rows)
+        return self._read(rows, is_likely=False)
 
-    def _read(self, curve: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        within = np.minimum(rows, MAX_ROWS)
+    def at_most(self, rows: int, more: np.ndarray) -> np.ndarray:
+        """What `more` rows add. Past the largest size seen, each may cost as much as the mean."""
+        base, seen = self.likely(np.array([rows]))[0], max(rows, self._largest)
+        unseen = np.maximum(0, rows + more - seen) * (base / rows if rows >= seen else 0)
+        added: np.ndarray = np.maximum(self.likely(rows + more) - base, unseen)
+        return added
+
+    def _read(self, rows: np.ndarray, is_likely: bool) -> np.ndarray:
+        if self._is_stale:
+            self._refit()
+        curve, within = self._likely if is_likely else self._lowest, np.minimum(rows, MAX_ROWS)
         estimates: np.ndarray = self._level * curve[within] * (rows / within)
         return estimates
 
@@ -56,6 +64,7 @@ class PassCosts:
         for rows in [r for r, at in self._seen_at.items() if self.passes - at > _FORGET_AFTER]:
             del self._samples[rows], self._seen_at[rows]
         known = sorted(self._samples.items())
+        self._largest, self._is_stale = known[-1][0], False
         sizes = np.array([rows for rows, _ in known])
         times = np.array([min(samples) for _, samples in known])
         doubts = np.array([_DOUBT / len(samples) ** 2 for _, samples in known])

@@ -1,130 +1,184 @@
-"""Gets each round's proposal: none, a fresh one, or one drafted while the target was busy."""
+"""Gets each round's proposals: none, fresh ones, or one drafted while the target was busy."""
 
-import contextlib
-import re
+import asyncio
 import time
-from dataclasses import dataclass, field
 
+from orchestrator.fleet import placement, sessions
+from orchestrator.fleet.pool import choose
 from orchestrator.fleet.replica import Replica
-from orchestrator.fleet.sessions import DraftSession
-from orchestrator.request import Request
-from orchestrator.speculation.lookahead import Lookahead
+from orchestrator.fleet.served_model import ServedModel
+from orchestrator.speculation.draft_calls import DraftCalls
+from orchestrator.speculation.planner import Drafted, Plan, Planner
+from orchestrator.speculation.stream import Stream
+from orchestrator.speculation.surroundings import Surroundings
 from specserve import v1
-from specserve.errors import InvalidRequest
-from specserve.protocol import limits
+from specserve.protocol import proposals
 from specserve.protocol.decoding import COUPLED
-from specserve.protocol.proposal import read_tree
-from specserve.protocol.tree import Tree
+from specserve.protocol.proposals import NO_PROPOSAL
 
-
-@dataclass
-class Draft:
-    order: v1.ProposeRequest | None = None  # None in a plain round
-    proposal: v1.Proposal = field(default_factory=v1.Proposal)
-    tree: Tree = field(default_factory=Tree)
-    waited_ms: float = 0.0
-    rpc_ms: float = 0.0  # the part of the wait that was spent in transit
-    catch_up_ms: float = 0.0  # the part that was spent on reading prompts
+_SHORT_PREFILL = 64  # tokens, that the draft computes within a round; more take calls of their own
+_TURN_SECONDS = 0.5  # that a target waits for a prefill on its own processors, before a round
+_AHEAD_SHARE = 0.85  # of the time until the verdict, that the draft may spend on the next round
 
 
 class Drafter:
-    def __init__(self, request: Request, vocab_size: int, session: DraftSession) -> None:
-        self._request, self._vocab_size, self._session = request, vocab_size, session
-        self._lookahead = Lookahead(session)
+    def __init__(
+        self,
+        target: Replica[ServedModel],
+        model: ServedModel,
+        planner: Planner,
+        around: Surroundings,
+    ) -> None:
+        self._target, self._model, self._planner, self._around = target, model, planner, around
+        self._calls = DraftCalls(planner, around)
+        self._turns: set[asyncio.Task[None]] = set()  # prefills on the target's processors
+        self.can_overlap = False  # other work could run beside the target's pass
 
-    async def propose(self, tokens: list[int], target: Replica) -> Draft:
-        if self._lookahead.is_reading:  # plain rounds are better than a wait
-            return Draft()
-        started, draft = time.perf_counter(), Draft()
-        foreseen = await self._lookahead.collect(tokens)
-        if order := self._plan(tokens, target):
-            if foreseen.proposal is not None:
-                draft = self._checked(order, foreseen.proposal)
-            if not _keeps_pace(draft, target):
-                draft = await self._ask(tokens, order, target)
-        draft.catch_up_ms += foreseen.catch_up_ms
-        draft.waited_ms = (time.perf_counter() - started) * 1000
-        await target.turns.wait_for_draft()
-        return draft
+    async def propose(self, streams: list[Stream], is_hidden: bool) -> Drafted:
+        """Give each stream its proposal, but for those that wait for their draft."""
+        started = time.perf_counter()
+        drafted = Drafted(len(streams), is_hidden, any(s.request.gamma is None for s in streams))
+        fixed, planned = self._attach(streams)
+        if not (fixed or planned):
+            return drafted
+        drafted.planned = len(planned)
+        rows = len(streams) + sum([stream.request.gamma or 0 for stream in fixed])
+        certain = sum([max(0, s.certain_length - len(s.tokens)) for s in planned])
+        plan = self._planner.plan(drafted, rows, certain) if planned else None
+        wanting = await self._catch_up(fixed + await self._admit(planned, plan, drafted), drafted)
+        if wanting:
+            await self._calls.propose(wanting, plan, drafted)
+        drafted.waited_ms = (time.perf_counter() - started) * 1000
+        if plan and len(streams) == 1 == len(planned):
+            self._draft_ahead(planned[0], plan)
+        return drafted
 
-    def work_ahead(self, tokens: list[int], target: Replica, draft: Draft) -> None:
-        """Where the draft has hardware of its own, use it while the target verifies `draft`."""
-        replica, order, request = self._session.replica, draft.order, self._request
-        if replica is None or not replica.info.hardware_id or self._shares_hardware(target):
-            return
-        if order is None:
-            if len(tokens) == len(request.prompt):  # both read the prompt at once
-                self._lookahead.send(tokens, self._order(gamma=0))
-        elif request.gamma is None and request.decoding.rule == COUPLED and replica.load == 1:
-            verify_ms = target.planner.verify_ms(target.sharers, len(draft.tree))
-            self._lookahead.draft_past(tokens, order, draft.proposal, verify_ms)
+    def _attach(self, streams: list[Stream]) -> tuple[list[Stream], list[Stream]]:
+        """Those that could have a draft this round: with a fixed gamma, and with a planned one."""
+        now, drafts = time.monotonic(), None
+        fixed: list[Stream] = []
+        planned: list[Stream] = []
+        for stream in streams:
+            if stream.proposal is not None:
+                continue
+            stream.proposal, length = NO_PROPOSAL, len(stream.tokens) + 1
+            if now < stream.no_draft_until or length >= stream.final_length:
+                continue
+            if (held := stream.draft) and not (
+                held.model is held.replica.model and placement.fits(held.replica, length)
+            ):
+                stream.leave_draft()
+            if not stream.draft:
+                drafts = self._around.fleet.drafts_for(self._model) if drafts is None else drafts
+                if not (able := [draft for draft in drafts if placement.fits(draft, length)]):
+                    continue
+                replica = choose(able, stream.tokens, stream.opening.cache_scope)
+                stream.draft = sessions.Session(replica, stream.opening, stream.tokens)
+            (planned if stream.request.gamma is None else fixed).append(stream)
+        if drafting := fixed or planned:
+            self.can_overlap = self._has_own_hardware(drafting[0])
+        elif not any(stream.draft for stream in streams):
+            self.can_overlap = self._target.info.device != "cpu"
+        return fixed, planned
 
-    def learn(self, target: Replica, draft: Draft, tokens: int) -> None:
-        """Tell the planner how a round that it planned has turned out."""
-        if self._request.gamma is not None:
-            return
-        if draft.order is None:
-            target.planner.observe_plain(target.sharers)
-        else:
-            wait_ms = draft.waited_ms - draft.catch_up_ms
-            target.planner.observe_speculation(target.sharers, len(draft.tree), tokens, wait_ms)
+    async def _admit(
+        self, planned: list[Stream], plan: Plan | None, drafted: Drafted
+    ) -> list[Stream]:
+        """Those whose text the draft has, or can afford to compute."""
+        admitted = []
+        for stream in planned:
+            if stream.draft_task and await self._use_branch(stream, plan):
+                drafted.sharers += 1
+            elif not (session := stream.draft) or stream.draft_task:
+                continue
+            elif (length := len(stream.tokens)) == stream.drafted_to and not session.skipped:
+                admitted += [stream] if plan else []
+            elif not self._shares_hardware(stream) and (
+                not session.sent or length - session.sent > _SHORT_PREFILL
+            ):
+                if plan or self._planner.is_hopeful(drafted.load):  # it costs the target nothing
+                    self._calls.prefill_later(stream)
+            elif length == len(stream.request.prompt):  # the first token waits for no draft
+                continue
+            elif plan and self._afford(stream, session, plan):
+                admitted.append(stream)
+        self._calls.start_prefills()
+        return admitted
 
-    def close(self) -> None:
-        self._lookahead.cancel()
-        self._session.detach()
+    def _afford(self, stream: Stream, session: sessions.Session, plan: Plan) -> bool:
+        """Where a whole prompt would be too great a bet, the draft begins with only its end."""
+        length, prompt = len(stream.tokens), len(stream.request.prompt)
+        most = plan.affordable_tokens(stream.final_length - length)
+        has = session.sent - session.skipped if session.sent else 0
+        can_skip = session.replica.link.takes_batches
+        skipped = max(0, min(length - most, prompt - 1)) if can_skip else 0
+        is_enough = most >= length - skipped >= min(length, plan.least_tokens)
+        if is_enough and (
+            not has or (session.skipped and (not skipped or length - skipped > 4 * has))
+        ):
+            session.sent, session.skipped = 0, skipped
+            return plan.spend(length - skipped)
+        return bool(has) and plan.spend(length - max(stream.drafted_to, session.sent))
 
-    def _plan(self, tokens: list[int], target: Replica) -> v1.ProposeRequest | None:
-        """What to ask of the draft, or None for a plain round."""
-        request = self._request
-        generated = len(tokens) - len(request.prompt)
-        remaining = request.max_tokens - generated
-        gamma = min(limits.MAX_GAMMA if request.gamma is None else request.gamma, remaining - 1)
-        if gamma == 0 or not self._session.can_propose(tokens):
-            return None
-        if request.gamma is not None:
-            return self._order(gamma)
-        if generated == 0:  # the first token does not wait for the draft to read the prompt
-            return None
-        unread, trip_ms = self._session.unread(tokens), self._session.trip_ms
-        prices = target.planner.plan(target.sharers, unread, remaining, trip_ms)
-        return None if prices is None else self._order(gamma, prices)
+    async def _catch_up(self, streams: list[Stream], drafted: Drafted) -> list[Stream]:
+        """Start the long prefills, and return the streams that need none."""
+        for stream in streams:
+            session = stream.draft
+            is_far = (
+                session and len(stream.tokens) - (session.sent or session.skipped) > _SHORT_PREFILL
+            )
+            if is_far and not stream.draft_task:
+                self._calls.prefill_later(stream)
+        for task, first in self._calls.start_prefills():
+            if self._shares_hardware(first):
+                self._turns.add(task)
+                task.add_done_callback(self._turns.discard)
+        if self._turns:  # side by side, each would slow the other by more than half
+            started = time.perf_counter()
+            await asyncio.wait(self._turns, timeout=_TURN_SECONDS)
+            drafted.prefill_ms += (time.perf_counter() - started) * 1000
+        for stream in streams:
+            if stream.draft_task and stream.awaits_draft:
+                stream.proposal = None
+        return [stream for stream in streams if stream.draft and not stream.draft_task]
 
-    def _shares_hardware(self, target: Replica) -> bool:
-        replica, theirs = self._session.replica, target.info.hardware_id
-        return replica is not None and replica.info.hardware_id == theirs != ""
+    def _draft_ahead(self, stream: Stream, plan: Plan) -> None:
+        """While the target verifies, have the next round drafted for its likeliest outcomes."""
+        session, proposal = stream.draft, stream.proposal or NO_PROPOSAL
+        is_free = session and session.replica.load == 1 and self._has_own_hardware(stream)
+        is_current = stream.drafted_to == len(stream.tokens) and not stream.draft_task
+        if is_free and is_current and stream.request.decoding.rule == COUPLED:
+            spare_ms = plan.verify_ms(len(proposal.tokens)) - self._planner.draft_trip_ms
+            if spare_ms > 0:
+                pending = v1.Pending(
+                    proposal=proposals.to_message(proposal), budget_ms=_AHEAD_SHARE * spare_ms
+                )
+                self._calls.draft_ahead(stream, plan, pending)
 
-    def _order(self, gamma: int, prices: v1.Prices | None = None) -> v1.ProposeRequest:
-        decoding, width = self._request.decoding_message, self._vocab_size
-        return v1.ProposeRequest(decoding=decoding, gamma=gamma, prices=prices, vocab_size=width)
+    async def _use_branch(self, stream: Stream, plan: Plan | None) -> bool:
+        """If one was drafted for how the last round did end, and promises enough for its time."""
+        proposal = await self._calls.collect_branch(stream)
+        if plan is None or proposal is None or stream.draft is None:
+            return False
+        chances = [1.0]  # of the target's own token, and then of each node's whole path
+        for node, (parent, chance) in enumerate(
+            zip(proposal.parents, proposal.probabilities, strict=True)
+        ):
+            chances.append(chances[parent + 1] * chance if -1 <= parent < node else 0)
+        if sum(chances) < plan.verify_ms(len(proposal.tokens)) * plan.prices.millisecond:
+            return False
+        stream.proposal, stream.drafted_to = proposal, len(stream.tokens)
+        return True
 
-    async def _ask(self, tokens: list[int], order: v1.ProposeRequest, target: Replica) -> Draft:
-        unread = self._session.unread(tokens)
-        with target.turns.drafting() if self._shares_hardware(target) else contextlib.nullcontext():
-            response = await self._session.propose(tokens, order)
-        if order.prices.nodes and response.catch_up_ms:
-            target.planner.observe_catch_up(unread, response.catch_up_ms)
-        draft = self._checked(order, response.proposal)
-        draft.rpc_ms, draft.catch_up_ms = self._session.trip_ms, response.catch_up_ms
-        return draft
+    def _shares_hardware(self, stream: Stream) -> bool:
+        return _hardware(stream) == self._target.info.hardware_id != ""
 
-    def _checked(self, order: v1.ProposeRequest, proposal: v1.Proposal) -> Draft:
-        """Drop a proposal that the target would refuse: a broken draft costs only speed."""
-        try:
-            tree = read_tree(proposal, self._request.decoding.rule, self._vocab_size, order.gamma)
-        except InvalidRequest as error:
-            if replica := self._session.replica:
-                reason = re.sub(r" \d+", " N", str(error))  # so that it is logged once
-                replica.complain(f"a proposal of the {replica} was dropped: {reason}")
-            return Draft(order)
-        return Draft(order, proposal, tree)
+    def _has_own_hardware(self, stream: Stream) -> bool:
+        """Lookup has none, and leaves a GPU free all the same."""
+        if not _hardware(stream):
+            return self._target.info.device != "cpu"
+        return not self._shares_hardware(stream)
 
 
-def _keeps_pace(draft: Draft, target: Replica) -> bool:
-    """Whether a proposal in hand promises as many tokens as its round's time usually gives."""
-    if draft.order is None:
-        return False
-    chances = [1.0]  # of the target's own token, and then of each node's whole path
-    for parent, chance in zip(draft.tree.parents, draft.proposal.probabilities, strict=False):
-        chances.append(chances[parent + 1] * chance)
-    verify_ms = target.planner.verify_ms(target.sharers, len(draft.tree))
-    return sum(chances) >= verify_ms * draft.order.prices.millisecond
+def _hardware(stream: Stream) -> str:
+    return stream.draft.replica.info.hardware_id if stream.draft else ""

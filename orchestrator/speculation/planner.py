@@ -1,93 +1,216 @@
-"""Decides each round whether to speculate, and tells the draft what time is worth.
+"""Decides what a batch may spend on speculation, and tells the draft what time is worth.
 
 Tokens per second are highest when each round maximises (expected tokens - rate * time), where rate
-is the tokens per second being achieved. So the planner prices verified rows and drafting time in
-tokens, and the draft, which knows its own confidence, builds the best proposal at those prices.
+is the tokens per second being achieved. So rows and drafting time get a price in tokens, and the
+draft, which knows its own confidence, builds the best proposals at those prices.
+
+Every bet is paid from a balance: the time that speculation has saved, plus a small share of all the
+target's time. So it cannot have lost more than that share, counted from the first request on.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.speculation.costs import PassCosts
-from orchestrator.speculation.odds import Odds
+from orchestrator.fleet.sessions import Answer
+from orchestrator.speculation.costs import MAX_ROWS, PassCosts
 from specserve import v1
-from specserve.protocol import limits
+from specserve.protocol.limits import MAX_TREE_NODES
 
-_NODES = np.arange(limits.MAX_TREE_NODES + 1)
+_ALLOWANCE, _EXPLORING = 0.035, 0.01  # shares of the time: while it wins, and while it loses
+_MOST_SAVED_MS = 10_000.0
+_MEMORY, _PRIOR_ROUNDS = 0.98, 3.0
 _PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
-_FIRST_PASSES = 3  # of a new target, that show what its rows cost before a batch bets on them
 _FEW = 3  # requests; with more, no size of pass comes often enough to put a hopeful price right
-_USUAL_UNREAD = 16  # more tokens than a round usually adds
-_BEST_ACCEPTANCE = 0.9
-_FAIR_ACCEPTANCE, _FAIR_DRAFT_COST = 0.75, 0.15  # assumed until seen; the cost is in plain rounds
+_EXPECTED_TOKENS = 128  # still to come, when weighing the cost of the draft's prefill
+_LEAST_TOKENS = 32  # of a prompt's end, that are worth drafting from
+_BEST_ACCEPTANCE, _FAIR_ACCEPTANCE = 0.9, 0.75
+_FAIR_DRAFT, _FAIR_PREFILL = 0.15, 0.008  # in plain rounds, until seen: drafting, and a token
+
+
+@dataclass
+class Drafted:
+    """What a round has spent on its proposals."""
+
+    load: int
+    is_hidden: bool  # behind the pass of another half-batch
+    has_planned: bool  # some request leaves gamma to the planner
+    planned: int = 0  # those of them that could have a draft now
+    sharers: int = 0  # those of them that were drafted for
+    rows: int = 0  # without their nodes
+    waited_ms: float = 0.0
+    trip_ms: float = 0.0  # the part of that spent in transit
+    prefill_ms: float = 0.0  # the part spent on prompts
+
+    def add(self, answer: Answer) -> None:
+        self.trip_ms = max(self.trip_ms, answer.trip_ms)
+        self.prefill_ms += _prefill(answer)[1]
+
+
+@dataclass
+class Plan:
+    prices: v1.Prices
+    times: np.ndarray  # of the target's part of the round, by its number of nodes
+    left_ms: float  # of the balance, for prefills
+    draft_budget_ms: float
+    token_ms: float  # of the draft's prefill
+    saving_ms: float  # expected for each token of a request, if speculation wins; else inf
+    least_tokens = _LEAST_TOKENS
+
+    def verify_ms(self, nodes: int) -> float:
+        return float(self.times[min(nodes, len(self.times) - 1)])
+
+    def affordable_tokens(self, remaining: int) -> int:
+        worth_ms = self.saving_ms * min(remaining, _EXPECTED_TOKENS) / 2
+        return int(min(self.left_ms, worth_ms) / self.token_ms)
+
+    def spend(self, tokens: int) -> bool:
+        if can := tokens * self.token_ms <= self.left_ms:
+            self.left_ms -= tokens * self.token_ms
+        return can
+
+    def share(self, parts: int) -> v1.Prices:
+        """For each of several drafts."""
+        nodes = self.prices.nodes[parts - 1 :: parts] if parts > 1 else None
+        if nodes is None:
+            return self.prices
+        shares = [price / parts for price in nodes]
+        return v1.Prices(nodes=shares, millisecond=self.prices.millisecond / parts)
+
+
+@dataclass
+class _Record:
+    """Decaying sums over the speculative rounds at one load. Time counts in plain rounds."""
+
+    tokens: float
+    time: float = _PRIOR_ROUNDS
+    draft_ms: float = 0.0  # 0 until a round has been seen
+    credit_ms: float = 0.0  # for trying again while it loses
+
+    @property
+    def speedup(self) -> float:
+        return self.tokens / self.time
 
 
 class Planner:
-    """One for each target replica. `load` is always the number of requests that share it."""
+    """One for each target."""
 
     def __init__(self) -> None:
-        self._costs = PassCosts()
-        self._last_pass = v1.Pass()
-        self._trip_ms = 0.0  # of a Verify, outside the target
-        self._catch_up_ms_per_token = 0.0
-        self._odds: dict[int, Odds] = {}  # by the magnitude of the load
+        self.costs = PassCosts()
+        self.balance_ms = 0.0
+        self.draft_trip_ms = self._trip_ms = self._token_ms = 0.0
+        self._others = 0  # rows of other orchestrators in the last pass
+        self._records: dict[int, _Record] = {}  # by the magnitude of the load
 
-    def plan(
-        self, load: int, unread: int, remaining: int, draft_trip_ms: float
-    ) -> v1.Prices | None:
-        """Prices for this round's proposal, or None for plain decoding.
+    def is_hopeful(self, load: int) -> bool:
+        record = self._records.get(load.bit_length())
+        return record is None or record.speedup > 1
 
-        The draft has yet to read `unread` tokens, and at most `remaining` are still to come.
-        """
-        if load == 1 and self._costs.passes_since(1) > _PLAIN_EVERY:
+    def plan(self, drafted: Drafted, rows: int, certain_tokens: int) -> Plan | None:
+        """None for plain decoding. The batch will go on for at least `certain_tokens` in all."""
+        load, costs, drafted.rows = drafted.load, self.costs, rows + self._others
+        if not costs.passes or (drafted.rows == 1 and costs.passes_since(1) > _PLAIN_EVERY):
             return None
-        if load > 1 and self._costs.passes < _FIRST_PASSES:
+        nodes = np.arange(min(MAX_TREE_NODES * drafted.planned, MAX_ROWS) + 1)
+        likely = costs.likely(drafted.rows + nodes) + self._trip_ms
+        times = costs.lowest(drafted.rows + nodes) + self._trip_ms if load <= _FEW else likely
+        plain_ms, extra_ms = float(likely[0]), times[1:] - times[0]
+        record = self._record(load, likely)
+
+        draft_ms = record.draft_ms or _FAIR_DRAFT * plain_ms + self.draft_trip_ms
+        token_ms = self._token_ms or _FAIR_PREFILL * plain_ms
+        if wins := record.speedup > 1:  # what is sure to be earned may be spent now
+            sure_ms = _ALLOWANCE * plain_ms * min(certain_tokens / load, _EXPECTED_TOKENS)
+            left_ms = self.balance_ms + sure_ms - draft_ms
+        else:
+            record.credit_ms = min(
+                record.credit_ms, draft_ms + plain_ms + _EXPECTED_TOKENS * token_ms
+            )
+            left_ms = min(self.balance_ms, record.credit_ms) - draft_ms - _LEAST_TOKENS * token_ms
+        could_pay = extra_ms < plain_ms / load * _BEST_ACCEPTANCE * nodes[1:]
+        (sizes,) = (could_pay & (costs.at_most(drafted.rows, nodes[1:]) <= left_ms)).nonzero()
+        if not len(sizes):
             return None
-        estimate = self._costs.lowest if load <= _FEW else self._costs.likely
-        times = estimate(load * (_NODES + 1)) + self._trip_ms
-        plain_ms = times[0]
-        could_pay = np.flatnonzero(times[1:] - plain_ms < plain_ms * _BEST_ACCEPTANCE * _NODES[1:])
-        if not len(could_pay):
-            return None
-        if (odds := self._odds.get(load.bit_length())) is None:
-            odds = self._odds[load.bit_length()] = _first_odds(load, times, draft_trip_ms)
-        is_new = unread > _USUAL_UNREAD
-        catch_up_ms = is_new * unread * self._catch_up_ms_per_token
-        if not odds.admit(plain_ms / load, remaining, catch_up_ms, is_new):
-            return None
-        rate = max(1.0, odds.speedup) / plain_ms
-        prices = (times[1 : could_pay[-1] + 2] - plain_ms) * rate
-        return v1.Prices(nodes=prices.tolist(), millisecond=rate)
 
-    def verify_ms(self, load: int, nodes: int) -> float:
-        """The target's time if each request sent this many nodes."""
-        return float(self._costs.likely(load * (_NODES[nodes] + 1))) + self._trip_ms
+        rate = max(1.0, record.speedup) * load / plain_ms
+        prices = (extra_ms[: sizes[-1] + 1] * rate).tolist()
+        return Plan(
+            v1.Prices(nodes=prices, millisecond=rate / (4 if drafted.is_hidden else 1)),
+            likely,
+            left_ms=left_ms if wins else left_ms + _LEAST_TOKENS * token_ms,
+            draft_budget_ms=min(draft_ms + left_ms, plain_ms if drafted.is_hidden else np.inf),
+            token_ms=token_ms,
+            saving_ms=(1 - 1 / record.speedup) * plain_ms / load if wins else np.inf,
+        )
 
-    def observe_verify(self, verdict: v1.VerifyResponse, call_ms: float) -> None:
-        last_pass = verdict.last_pass
-        if last_pass != self._last_pass:  # each request of a batch reports the same pass
-            self._costs.observe(last_pass.rows, last_pass.model_ms + last_pass.sampling_ms)
-            self._last_pass = last_pass
-        trip_ms = max(0.0, call_ms - verdict.total_ms)
-        self._trip_ms += 0.1 * (min(trip_ms, 2 * self._trip_ms + 1) - self._trip_ms)
+    def should_split(self, rows: int, outside_ms: float, is_split: bool) -> bool:
+        """Whether two passes of half the rows beat one and the wait for all else."""
+        half, whole = self.costs.lowest(np.array([rows // 2, rows]))
+        whole = max(whole, self.costs.likely(np.array([rows]))[0] if not is_split else 0)
+        return bool(2 * half - whole < outside_ms * (2.5 if is_split else 1.5))
 
-    def observe_plain(self, load: int) -> None:
-        if odds := self._odds.get(load.bit_length()):
-            odds.add_plain(load, self.verify_ms(load, 0))
+    def observe_draft(self, answer: Answer) -> None:
+        self.draft_trip_ms = _follow(self.draft_trip_ms, answer.trip_ms)
+        rows, ms = _prefill(answer)
+        if rows:
+            self._token_ms = _follow(self._token_ms, ms / rows)
 
-    def observe_speculation(self, load: int, nodes: int, tokens: int, draft_ms: float) -> None:
-        """`draft_ms` is the wait for the proposal, less any catching up."""
-        if odds := self._odds.get(load.bit_length()):
-            plain_ms, verify_ms = self.verify_ms(load, 0), self.verify_ms(load, nodes)
-            odds.add_speculation(load, plain_ms, tokens, draft_ms, verify_ms)
+    def observe(self, answer: Answer, drafted: Drafted, nodes: int, gained: int) -> None:
+        """The planned requests sent `nodes`, and got `gained` tokens more than a plain round's."""
+        passes, load, busy_ms = answer.response.outcome.passes, drafted.load, 0.0
+        for report in passes:
+            self.costs.observe(report.rows, ms := report.model_ms + report.sampling_ms)
+            self._others, busy_ms = max(0, report.sequences - load), busy_ms + ms
+        self._trip_ms = _follow(self._trip_ms, answer.trip_ms)
+        if not drafted.has_planned:
+            return
+        record, saved_ms = self._records.get(load.bit_length()), -drafted.prefill_ms
+        if record and drafted.sharers:
+            saved_ms += self._learn(record, drafted, nodes, gained)
+        elif record and record.time > _PRIOR_ROUNDS:  # so that a few trials can outweigh old losses
+            record.tokens, record.time = record.tokens * _MEMORY, record.time * _MEMORY
+        self.balance_ms = min(self.balance_ms + _ALLOWANCE * busy_ms + saved_ms, _MOST_SAVED_MS)
+        if record and record.speedup <= 1:
+            record.credit_ms += _EXPLORING * busy_ms + saved_ms
 
-    def observe_catch_up(self, tokens: int, ms: float) -> None:
-        if tokens > _USUAL_UNREAD:  # a wait behind other prompts must not pass for this one's cost
-            most = 1.3 * self._catch_up_ms_per_token or np.inf
-            self._catch_up_ms_per_token = min(ms / tokens, most)
+    def _learn(self, record: _Record, drafted: Drafted, nodes: int, gained: int) -> float:
+        """Returns the milliseconds saved."""
+        load, scale = drafted.load, drafted.planned / drafted.sharers
+        sizes = drafted.rows + np.array([0, nodes, round(nodes * scale)])
+        plain_ms, verify_ms, full_ms = (self.costs.likely(sizes) + self._trip_ms).tolist()
+        draft_ms = max(0.0, drafted.waited_ms - drafted.prefill_ms)
+        if record.draft_ms and record.speedup > 1:  # one stall must not turn speculation off
+            draft_ms = min(draft_ms, 3 * max(record.draft_ms, plain_ms))
+        if drafted.is_hidden:
+            draft_ms = max(0.0, draft_ms - verify_ms) / 2
+        record.draft_ms = _follow(record.draft_ms, max(draft_ms, 1e-3))
+        # A few that speculate bear the whole cost of drafting, so also judge it as if all had.
+        tokens, time = max(
+            (1 + gained / load, (draft_ms + verify_ms) / plain_ms),
+            (1 + gained * scale / load, (draft_ms + full_ms) / plain_ms),
+            key=lambda pair: pair[0] / pair[1],
+        )
+        record.tokens, record.time = record.tokens * _MEMORY + tokens, record.time * _MEMORY + time
+        return float((1 + gained / load) * plain_ms - draft_ms - verify_ms)
+
+    def _record(self, load: int, times: np.ndarray) -> _Record:
+        """Until a round is seen, that of the best short chain from a fair draft."""
+        record = self._records.setdefault(load.bit_length(), _Record(_PRIOR_ROUNDS))
+        if not record.draft_ms:
+            depths = np.arange(1, 5)
+            tokens, sizes = 1 + np.cumsum(_FAIR_ACCEPTANCE**depths), depths * load
+            round_ms = times[np.minimum(sizes, len(times) - 1)] + _FAIR_DRAFT * times[0]
+            hope = np.max(tokens * times[0] / (round_ms + self.draft_trip_ms))
+            record.tokens = record.time * min(float(hope), 1.5)
+        return record
 
 
-def _first_odds(load: int, times: np.ndarray, draft_trip_ms: float) -> Odds:
-    """Those of the best short chain from a fair draft. `times` are of a round, by its nodes."""
-    tokens, steps_ms = 1 + np.cumsum(_FAIR_ACCEPTANCE ** _NODES[1:8]), _FAIR_DRAFT_COST * times[0]
-    speedup = float(np.max(tokens * times[0] / (times[1:8] + steps_ms + draft_trip_ms)))
-    return Odds(load, min(speedup, 1.5), steps_ms / load + draft_trip_ms)
+def _follow(estimate: float, seen: float) -> float:
+    """A moving average, which one stall does not throw."""
+    return estimate + 0.2 * (min(seen, 2 * estimate + 0.1) - estimate) if estimate else seen
+
+
+def _prefill(answer: Answer) -> tuple[int, float]:
+    passes = [report for report in answer.response.outcome.passes if report.prefill_rows]
+    ms = sum((p.model_ms + p.sampling_ms) * p.prefill_rows / p.rows for p in passes)
+    return sum(report.prefill_rows for report in passes), ms

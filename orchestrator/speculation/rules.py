@@ -1,6 +1,6 @@
-"""The acceptance rules. Each decides which guesses to keep, and adds one token of the target's.
+"""The acceptance rules. Each keeps some draft tokens, and adds one token of the target's.
 
-p is the target's distribution at a position, q the draft's, and x the guessed token.
+p is the target's distribution at a position, q the draft's, and x the draft token.
 `acceptance[node]` is min(1, p(x) / q(x)). `corrections[node + 1]` is the target's token for the
 position after `node`: see VerifyResponse in target.proto.
 """
@@ -8,7 +8,7 @@ position after `node`: see VerifyResponse in target.proto.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from specserve.protocol.tree import ROOT, Tree
+from specserve.protocol.proposals import ROOT, Proposal
 
 Uniform = Callable[[int], float]  # the r of a node, in [0, 1)
 
@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
 
 
 def coupled(
-    tree: Tree, acceptance: Sequence[float], corrections: Sequence[int], r: Uniform
+    tree: Proposal, acceptance: Sequence[float], corrections: Sequence[int], r: Uniform
 ) -> Outcome:
     """After Daliri et al. (arXiv 2408.07978): keep x where it is the target's own pick.
 
@@ -33,20 +33,20 @@ def coupled(
 
 
 def google(
-    tree: Tree, acceptance: Sequence[float], corrections: Sequence[int], r: Uniform
+    tree: Proposal, acceptance: Sequence[float], corrections: Sequence[int], r: Uniform
 ) -> Outcome:
     """Leviathan et al. (arXiv 2211.17192): draw every r, and cut at the first r > p(x) / q(x)."""
-    draws = [r(node) for node in range(len(tree))]
+    draws = [r(node) for node in range(len(tree.tokens))]
     rejected = [node for node, ratio in enumerate(acceptance) if draws[node] > ratio or ratio == 0]
-    return _cut_chain(min(rejected, default=len(tree)), corrections)
+    return _cut_chain(min(rejected, default=len(tree.tokens)), corrections)
 
 
 def deepmind(
-    tree: Tree, acceptance: Sequence[float], corrections: Sequence[int], r: Uniform
+    tree: Proposal, acceptance: Sequence[float], corrections: Sequence[int], r: Uniform
 ) -> Outcome:
     """Chen et al. (arXiv 2302.01318): token by token, keep x while r < min(1, p(x) / q(x))."""
     count = 0
-    while count < len(tree) and r(count) < acceptance[count]:
+    while count < len(tree.tokens) and r(count) < acceptance[count]:
         count += 1
     return _cut_chain(count, corrections)
 
@@ -56,5 +56,5 @@ def _cut_chain(count: int, corrections: Sequence[int]) -> Outcome:
     return Outcome(list(range(count)), corrections[count])
 
 
-def by_name(name: str) -> Callable[[Tree, Sequence[float], Sequence[int], Uniform], Outcome]:
+def by_name(name: str) -> Callable[[Proposal, Sequence[float], Sequence[int], Uniform], Outcome]:
     return {"coupled": coupled, "google": google, "deepmind": deepmind}[name]

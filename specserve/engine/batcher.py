@@ -1,4 +1,8 @@
-"""Continuous batching. One thread owns model and sessions; the event loop never waits on it."""
+"""The engine's loop: take the batches that wait, serve them as one job, and answer each.
+
+Its threads take turns under one lock, which a job lets go of only while it waits for the device.
+So with two, one prepares the next pass while the other's runs. The event loop never waits for them.
+"""
 
 import asyncio
 import contextlib
@@ -7,202 +11,173 @@ import logging
 import os
 import threading
 import time
-from asyncio import Future
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-import torch
-from prometheus_client import Counter
-
-from specserve import v1
-from specserve.engine.cache.sequence import CachedSequence
-from specserve.engine.query import Answer, Program
-from specserve.engine.runner import Runner
-from specserve.engine.sampling.sampler import Draw
-from specserve.engine.scheduler import Job, Scheduler
+from specserve.engine.job import Call, Job
 from specserve.engine.sessions import Sessions
-from specserve.errors import NotFound, Overloaded, Superseded
+from specserve.errors import SpecserveError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_TICK_SECONDS = 0.2  # how often an idle batcher looks for expired sessions and freed pages
+_TICK_SECONDS = 0.2  # how often it looks for expired sessions
+_RETRY_SECONDS = 0.005  # before it says that all must wait, or the caller would ask in a tight loop
+
+
+class Turn:
+    """The right to touch the sessions and to queue work on the device."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+    def wait(self, result: Callable[[], T]) -> T:
+        self.lock.release()
+        try:
+            return result()
+        finally:
+            self.lock.acquire()
+
+
+class Backend(Protocol):
+    sessions: Sessions
+    turn: Turn
+    jobs_in_flight: int
+
+    def thread(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds all that one of the batcher's threads does."""
 
 
 class Batcher:
-    def __init__(self, runner: Runner, session_ttl: float, queues_for_cache: bool) -> None:
-        self.runner, self._queues_for_cache = runner, queues_for_cache
-        self.sessions = Sessions(runner.new_sequence, runner.context_length, session_ttl)
-        self.scheduler = Scheduler(runner.pool, self.sessions, runner.ops)
-        self._jobs: dict[str, tuple[Job, Future[Any]]] = {}  # by session, oldest first
-        self._inbox: SimpleQueue[tuple[Callable[[Future[Any]], None], Future[Any]]] = SimpleQueue()
-        self._outcomes: list[tuple[Future[Any], object]] = []  # not yet delivered
-        self.busy_seconds = Counter("specserve_busy_seconds", "Time in passes", registry=None)
-        self.rows = Counter("specserve_rows", "Tokens computed", registry=None)
+    def __init__(
+        self, backend: Backend, serve: Callable[[Job], Sequence[Any]], session_ttl: float
+    ) -> None:
+        """`serve` gives a response for each call of a job."""
+        self._backend, self._serve, self._ttl = backend, serve, session_ttl
+        self._sessions, self._turn = backend.sessions, backend.turn
+        self._loop = asyncio.get_running_loop()
+        self._inbox: deque[Call] = deque()
+        self._bell: SimpleQueue[None] = SimpleQueue()  # rung when there may be more to take
+        self._expected = _Returns()
+        self._next_tick = 0.0
         self._running = True
-        self._thread = threading.Thread(target=self._run_or_exit, name="batcher", daemon=True)
-        self._thread.start()
+        self._threads = [
+            threading.Thread(target=self._run_or_exit, name="batcher", daemon=True)
+            for _ in range(backend.jobs_in_flight)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     @property
     def waiting(self) -> int:
-        """Calls that have arrived and are not yet answered."""
-        return len(self._jobs) + self._inbox.qsize()
+        """Entries that have arrived and are not yet answered."""
+        return len(self._sessions.busy) + sum(len(call.keys) for call in self._inbox.copy())
 
-    async def serve(
-        self, context: v1.Context, nodes: int, start: Callable[[CachedSequence], Program[T]]
-    ) -> T:
-        """Update a session, and run a program that adds at most `nodes` guesses to it."""
-        command = functools.partial(self._start, time.monotonic(), context, nodes, start)
-        result: T = await self._post(command)
-        return result
-
-    async def rollback(self, session_id: str, keep: int) -> None:
-        await self._change(session_id, lambda: self.sessions.rollback(session_id, keep))
-
-    async def release(self, session_id: str) -> None:
-        await self._change(session_id, lambda: self.sessions.release(session_id))
+    def submit(self, call: Call) -> None:
+        self._inbox.append(call)
+        self._bell.put(None)
 
     def stop(self) -> None:
         self._running = False
-        self._thread.join()
-
-    def _post(self, command: Callable[[Future[Any]], None]) -> Future[Any]:
-        future = asyncio.get_running_loop().create_future()
-        self._inbox.put((command, future))
-        return future
-
-    async def _change(self, session_id: str, change: Callable[[], object]) -> None:
-        def command(future: Future[None]) -> None:
-            self._interrupt(session_id)
-            change()
-            self._outcomes.append((future, None))
-
-        await self._post(command)
-
-    # Everything below runs on the batcher's thread.
+        for _ in self._threads:
+            self._bell.put(None)
+        for thread in self._threads:
+            thread.join()
 
     def _run_or_exit(self) -> None:
         try:
-            self._loop()
+            with self._backend.thread():
+                wait = _TICK_SECONDS
+                while self._running:
+                    with contextlib.suppress(Empty):
+                        self._bell.get(timeout=wait)
+                    with self._turn.lock:
+                        wait = self._work()
         except Exception:  # a replica that looked healthy and answered nothing would be worse
             log.exception("the engine has failed")
             os._exit(os.EX_SOFTWARE)
 
-    @torch.inference_mode()
-    def _loop(self) -> None:
-        wait = _TICK_SECONDS
+    def _work(self) -> float:
+        """Returns the seconds after which to look again."""
         while self._running:
-            self._take_commands(wait)
-            for session_id, (_, future) in list(self._jobs.items()):
-                if future.cancelled():  # the caller hung up, and may never send Release
-                    self._abandon(session_id, None)
-            self._deliver()
-            self.sessions.expire()
-            wait = self.scheduler.patience(job for job, _ in self._jobs.values())
-            if not wait and not self._run_pass():
-                wait = _TICK_SECONDS
-            self._deliver()
+            if (now := time.perf_counter()) > self._next_tick:
+                self._next_tick = now + _TICK_SECONDS
+                self._sessions.expire(self._ttl)
+                self._expected.forget(now)
+            if self._inbox and (patience := self._expected.patience(self._inbox.copy(), now)):
+                return patience
+            if not (calls := self._take()):
+                break
+            self._run(Job(calls))
+        return _TICK_SECONDS
 
-    def _take_commands(self, wait: float) -> None:
-        with contextlib.suppress(Empty):
-            while True:
-                command, future = self._inbox.get(timeout=wait)
-                wait = 0
-                try:
-                    command(future)
-                except Exception as error:
-                    self._outcomes.append((future, error))
+    def _take(self) -> list[Call]:
+        """In order, as far as one that needs a session which is being served."""
+        calls, busy = [], self._sessions.busy
+        while self._inbox:
+            call = self._inbox[0]
+            if not (busy.isdisjoint(call.keys) and busy.isdisjoint(call.releases)):
+                break
+            if call.command and any(owner == call.owner for owner, _ in busy):
+                break
+            self._inbox.popleft()
+            if call.command:
+                self._loop.call_soon_threadsafe(call.reply, _attempt(call.command))
+            else:
+                busy.update(call.keys)
+                calls.append(call)
+        return calls
 
-    def _start(
-        self,
-        arrived: float,
-        context: v1.Context,
-        nodes: int,
-        start: Callable[[CachedSequence], Program[Any]],
-        future: Future[Any],
-    ) -> None:
-        self._interrupt(context.session_id)
-        if known := self.sessions.by_age.get(context.session_id):
-            known.last_gap = max(0.0, arrived - known.last_used)
-        sequence = self.sessions.open(context)
-        program = start(sequence)
-        job = Job(context.session_id, sequence, nodes, program, next(program))
-        sequence.busy = True
-        self._jobs[job.session_id] = (job, future)
-
-    def _run_pass(self) -> bool:
-        batch = self.scheduler.schedule(job for job, _ in self._jobs.values())
-        if not self._queues_for_cache:
-            self._turn_away_the_queue()
-        if not batch:
-            return False
-        answered = [job for job, span in batch if span.outputs]
-        draws = [Draw(job.sequence, job.query) for job in answered]
-        started = time.perf_counter()
-        try:
-            answers = self.runner.run([span for _, span in batch], draws)
-            seconds = time.perf_counter() - started
-            self.scheduler.record(batch, seconds)
-            self.busy_seconds.inc(seconds)
-            self.rows.inc(sum(span.rows for _, span in batch))
-        except (MemoryError, torch.OutOfMemoryError):
-            job, _ = max(batch, key=lambda entry: entry[1].rows)
-            for other, _ in batch:  # the others start again from their tokens
-                if other is not job:
-                    self._abandon(other.session_id, NotFound("the pass was dropped"))
-            self._abandon(job.session_id, Overloaded("the device is out of memory"))
-        except torch.AcceleratorError:
-            raise  # every later call to the device would fail too
-        except Exception as error:
-            for job, _ in batch:
-                self._abandon(job.session_id, error)
+    def _run(self, job: Job) -> None:
+        began = time.perf_counter()
+        responses = self._serve(job)
+        for call in job.calls:
+            self._sessions.busy.difference_update(call.keys)
+        reply = functools.partial(_reply, job.calls, responses)
+        if job.deferred and not job.passes:
+            self._loop.call_soon_threadsafe(self._loop.call_later, _RETRY_SECONDS, reply)
         else:
-            for job, draw, answer in zip(answered, draws, answers, strict=True):
-                self._resume(job, draw.error or answer)
-        return True
-
-    def _turn_away_the_queue(self) -> None:
-        for job, _ in list(self._jobs.values()):
-            if not job.sequence.pages:
-                self._abandon(job.session_id, Overloaded("the cache is full"))
-
-    def _resume(self, job: Job, answer: Answer | Exception) -> None:
-        try:
-            if isinstance(answer, Exception):
-                raise answer
-            job.query = job.program.send(answer)
-        except StopIteration as finished:
-            self._finish(job.session_id, finished.value)
-        except Exception as error:
-            self._abandon(job.session_id, error)
-
-    def _interrupt(self, session_id: str) -> None:
-        if session_id in self._jobs:
-            self._finish(session_id, Superseded("a later call took over the session"))
-
-    def _finish(self, session_id: str, outcome: object) -> None:
-        job, future = self._jobs.pop(session_id)
-        job.sequence.busy = False
-        self.sessions.touch(session_id)
-        self._outcomes.append((future, outcome))
-
-    def _abandon(self, session_id: str, error: Exception | None) -> None:
-        _, future = self._jobs.pop(session_id)
-        self.sessions.release(session_id)
-        self._outcomes.append((future, error))
-
-    def _deliver(self) -> None:
-        """All at once, so that a batch wakes the event loop once and goes back in one message."""
-        if outcomes := self._outcomes:
-            self._outcomes = []
-            outcomes[0][0].get_loop().call_soon_threadsafe(_settle, outcomes)
+            self._loop.call_soon_threadsafe(reply)
+        self._expected.note(job, began)
 
 
-def _settle(outcomes: list[tuple[Future[Any], object]]) -> None:
-    for future, outcome in outcomes:
-        if future.cancelled():  # the caller may hang up at any moment
-            continue
-        if isinstance(outcome, Exception):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
+class _Returns:
+    """Waits a moment for the callers of the last job, where they usually come straight back.
+
+    Otherwise two orchestrators would alternate, and each be served half as often.
+    """
+
+    def __init__(self) -> None:
+        self._quickest_job = float("inf")
+        self._answered: dict[Hashable, float] = {}
+        self._due: dict[Hashable, float] = {}
+
+    def note(self, job: Job, began: float) -> None:
+        if job.passes:
+            now, self._due = time.perf_counter(), {}
+            limit = self._quickest_job = min(self._quickest_job, now - began)
+            for call in job.calls:
+                if (gap := call.arrived - self._answered.get(call.owner, 0)) < limit:
+                    self._due[call.owner] = now + min(limit, limit / 2 + 2 * gap)
+                self._answered[call.owner] = now
+
+    def patience(self, waiting: Sequence[Call], now: float) -> float:
+        for call in waiting:
+            self._due.pop(call.owner, None)
+        return max(0, max(self._due.values(), default=0) - now)
+
+    def forget(self, now: float) -> None:
+        self._answered = {owner: at for owner, at in self._answered.items() if at > now - 10}
+
+
+def _attempt(command: Callable[[], object]) -> object:
+    try:
+        return command()
+    except SpecserveError as error:
+        return error
+
+
+def _reply(calls: list[Call], responses: Sequence[Any]) -> None:
+    for call, response in zip(calls, responses, strict=True):
+        call.reply(response)

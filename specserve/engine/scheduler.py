@@ -1,124 +1,175 @@
-"""Decides which calls get cache and rows in the next pass. It touches no tensors."""
+"""Decides which entries of a job get cache and rows. The others are deferred."""
 
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from specserve.engine.cache.pages import PagePool
-from specserve.engine.cache.sequence import CachedSequence
+import numpy as np
+
+from specserve.engine.cache.kv_cache import KvCache
+from specserve.engine.compiling import compiled
+from specserve.engine.job import Job
 from specserve.engine.kernels.ops import Ops
-from specserve.engine.query import Program, Query
 from specserve.engine.sessions import Sessions
-from specserve.engine.step_buffer import Span
+from specserve.errors import Overloaded
+from specserve.protocol.limits import MAX_TREE_NODES
 
-_BETWEEN_ROUNDS_SECONDS = 2.0  # a session idle for less is probably about to call again
-_CATCH_UP_ROWS = 8  # more rows than this ahead of a query's own are treated as a prompt
+_IDLE_SECONDS = 2.0  # a session that was used more lately is probably between rounds
+DECODE_BACKLOG = 8  # an entry with more tokens than this to compute before its last is a prefill
 
 
-@dataclass(eq=False)
-class Job:
-    """A call that is being served."""
+class Spans(NamedTuple):
+    """For each of some entries, its next `rows` positions, with logits for the last `outputs`."""
 
-    session_id: str
-    sequence: CachedSequence
-    nodes: int  # the most that its program adds to the tree
-    program: Program[Any]
-    query: Query
-    admitted: bool = False  # it holds all the pages that it can need, so it will finish
+    entries: np.ndarray
+    slots: np.ndarray
+    rows: np.ndarray
+    outputs: np.ndarray
+
+    def split(self, count: int) -> "tuple[Spans, Spans]":
+        return Spans(*[part[:count] for part in self]), Spans(*[part[count:] for part in self])
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, sessions: Sessions[CachedSequence], ops: Ops) -> None:
-        self._pool, self._sessions, self._ops = pool, sessions, ops
-        self._quickest_pass: float | None = None
-        self._last_served: list[str] = []
-        self.prompt_seconds = 0.0  # spent in passes that read a prompt
+    def __init__(self, sessions: Sessions, cache: KvCache, ops: Ops, queues: bool) -> None:
+        """Unless it `queues` for cache, an entry that finds none fails."""
+        self._sessions, self._records, self._cache = sessions, sessions.records, cache
+        self._queues, self._max_rows = queues, ops.max_rows
+        self._chunk_rows = min(ops.chunk_rows, ops.max_rows - MAX_TREE_NODES - 1)
 
-    def record(self, batch: list[tuple[Job, Span]], seconds: float) -> None:
-        if any(span.outputs for _, span in batch):
-            self._quickest_pass = min(self._quickest_pass or seconds, seconds)
-        if any(span.rows - span.outputs > _CATCH_UP_ROWS for _, span in batch):
-            self.prompt_seconds += seconds
-        self._last_served = [job.session_id for job, _ in batch]
+    def schedule(self, job: Job, room: np.ndarray, outputs: np.ndarray) -> Spans:
+        """An entry wants cache for a tree of `room` nodes, and logits for its last `outputs`."""
+        rows, size = np.zeros(job.size, np.int64), self._cache.pool.page_size
+        lacking, prefills, is_shared = _survey(self._records, job.slots, room, size, rows)
+        if lacking:
+            self._reserve(job, room, lacking)
+            _, prefills, is_shared = _survey(self._records, job.slots, room, size, rows)
+        if is_shared:
+            self._share_rows(job, rows)
+        slots = job.slots.copy()
+        if prefills:
+            self._chunk(job, rows)
+            outputs = np.where(job.slots < 0, 0, outputs)
+        (entries,) = rows.nonzero()
+        if len(entries) == job.size:
+            return Spans(entries, slots, rows, outputs)
+        return Spans(entries, slots[entries], rows[entries], outputs[entries])
 
-    def patience(self, jobs: Iterable[Job]) -> float:
-        """Seconds to wait for the sessions of the last pass to call again.
+    def _reserve(self, job: Job, room: np.ndarray, pages: int) -> None:
+        cache, records = self._cache, self._records
+        (entries,) = (job.slots >= 0).nonzero()
+        slots = job.slots[entries]
+        needs = records["length"][slots] + room[entries]
+        short = entries[records["pages"][slots] * cache.pool.page_size < needs]
+        ranks = self._ranks() if pages > cache.pool.free else np.zeros(len(records))
+        short = short[np.lexsort((records["opened"][job.slots[short]], ranks[job.slots[short]]))]
 
-        Without this, the first to return would start a pass alone, the others would form the next,
-        and each would be served half as often. Waiting pays if it is shorter than a pass.
-        """
-        due, limit = 0.0, self._quickest_pass or 0.0
-        if sum(job.sequence.pending for job in jobs) >= self._ops.cheap_rows:
-            limit /= 4  # the pass in hand is efficient already
-        for session_id in self._last_served:
-            sequence = self._sessions.by_age.get(session_id)
-            if sequence and not sequence.busy and sequence.last_gap < limit:
-                due = max(due, sequence.last_used + min(limit, limit / 2 + 2 * sequence.last_gap))
-        return max(0, due - time.monotonic())
-
-    def schedule(self, jobs: Iterable[Job]) -> list[tuple[Job, Span]]:
-        """`jobs` come oldest first. Decoding goes first, and prompts share what is left."""
-        decoding: list[Job] = []
-        prompts: list[Job] = []
-        for job in self._admit(list(jobs)):
-            if job.sequence.pending > job.query.rows + _CATCH_UP_ROWS:
-                job.sequence.reuse_prefix()
-            backlog = job.sequence.pending - job.query.rows
-            (prompts if backlog > _CATCH_UP_ROWS else decoding).append(job)
-
-        batch, chunk_rows = [], self._ops.chunk_rows
-        rows = self._ops.max_rows - (chunk_rows // 2 if prompts else 0)
-        for job in decoding:
-            if job.sequence.pending <= rows:
-                batch.append((job, Span(job.sequence, job.sequence.pending, job.query.rows)))
-                rows -= job.sequence.pending
-        rows = min(chunk_rows, rows + chunk_rows // 2)
-        kept_back = chunk_rows // 4  # short prompts overtake long ones, but leave the oldest a part
-        for job in sorted(prompts, key=lambda job: job.sequence.pending):
-            if job is prompts[0]:
-                kept_back = 0
-            span = _chunk(job, rows - kept_back)
-            if span.rows > 0:
-                batch.append((job, span))
-                rows -= span.rows
-        return batch
-
-    def _admit(self, jobs: list[Job]) -> list[Job]:
         newcomer_waits = False
-        for job in jobs:
-            is_new = not job.sequence.pages
-            if not job.admitted and not (is_new and newcomer_waits):  # first come, first served
-                job.admitted = self._make_room(job, jobs, is_new)
-                newcomer_waits |= is_new and not job.admitted
-        return [job for job in jobs if job.admitted]
+        for entry, slot in zip(short.tolist(), job.slots[short].tolist(), strict=True):
+            if is_new := not records["pages"][slot]:
+                if newcomer_waits:  # or short prompts would keep a long one out for ever
+                    continue
+                cache.share_prefix(slot)
+            if (lacking := cache.lacking(slot, room[entry])) > cache.pool.free:
+                self._preempt(job, slot, lacking, ranks)
+            if lacking <= cache.pool.free:
+                cache.reserve(slot, room[entry])
+            elif is_new:
+                cache.release(slot)
+                newcomer_waits = True
 
-    def _make_room(self, job: Job, jobs: list[Job], is_new: bool) -> bool:
-        """Reserve the job's pages. A session that loses its own keeps its tokens, to recompute."""
-        sequence = job.sequence
-        if is_new:
-            sequence.reuse_prefix()
-        lacking = sequence.pages_lacking(job.nodes)
-        if lacking > self._pool.free:
-            # A newcomer that evicted running sessions would be evicted by them in turn.
-            recent = time.monotonic() - _BETWEEN_ROUNDS_SECONDS
-            admitted = {id(other.sequence) for other in jobs if other.admitted}
-            for victim in self._sessions.by_age.values():
-                if lacking <= self._pool.free or (is_new and victim.last_used > recent):
-                    break
-                if victim is not sequence and id(victim) not in admitted:
-                    victim.release()
-        if lacking > self._pool.free:
-            if is_new:
-                sequence.release()
-            return False
-        sequence.reserve(job.nodes)
-        return True
+        left_out = entries[records["pages"][slots] * cache.pool.page_size < needs].tolist()
+        for entry in left_out if not self._queues else ():
+            self._sessions.release(self._sessions.by_slot[job.slots[entry]].key)
+            job.fail(entry, Overloaded("the cache is full"))
+        job.defer(left_out)
+
+    def _ranks(self) -> np.ndarray:
+        """By slot, how many older sessions its tenant has. A lower rank has the first claim."""
+        slots, ranks = np.fromiter(self._sessions.by_slot, np.int64), np.zeros(len(self._records))
+        ranks[slots] = _places(self._records["tenant"][slots], self._records["opened"][slots])
+        return ranks
+
+    def _preempt(self, job: Job, slot: int, lacking: int, ranks: np.ndarray) -> None:
+        victims = list(self._victims(job, slot, ranks))
+        if self._cache.pool.free + self._records["pages"][victims].sum() >= lacking:
+            for victim in victims:
+                if self._cache.pool.free < lacking:
+                    self._cache.release(victim)
+
+    def _victims(self, job: Job, slot: int, ranks: np.ndarray) -> Iterator[int]:
+        """Idle sessions, and then those with a lesser claim. Not those in another job's pass."""
+        sessions, records, here = self._sessions, self._records, set(job.slots.tolist())
+        slots = np.fromiter(sessions.by_slot, np.int64)
+        slots = slots[records["pages"][slots] > 0]
+        last_used = records["last_used"][slots]
+        is_idle = last_used < time.monotonic() - _IDLE_SECONDS
+        is_lesser = ranks[slots] > ranks[slot]
+        if records["pages"][slot]:  # between equals, one must give way, or both could be stuck
+            is_younger = records["opened"][slots] > records["opened"][slot]
+            is_lesser |= (ranks[slots] == ranks[slot]) & is_younger
+        order = np.lexsort((-ranks[slots], np.where(is_idle, last_used, np.inf)))
+        for victim in slots[order[(is_idle | is_lesser)[order]]].tolist():
+            if victim in here or sessions.by_slot[victim].key not in sessions.busy:
+                yield victim
+
+    def _share_rows(self, job: Job, rows: np.ndarray) -> None:
+        """Tenants take turns to fill one pass, so that a crowd does not slow another's stream."""
+        (entries,) = rows.nonzero()
+        slots, last_served = job.slots[entries], self._records["last_served"]
+        places = _places(self._records["tenant"][slots], last_served[slots])
+        entries = entries[np.lexsort((last_served[slots], places))]
+        is_late = rows[entries].cumsum() > self._max_rows
+        last_served[job.slots[entries[~is_late]]] = time.monotonic()
+        rows[entries[is_late]] = 0
+        job.defer(entries[is_late].tolist())
+
+    def _chunk(self, job: Job, rows: np.ndarray) -> None:
+        """Short prompts overtake long ones, but leave a part to the one with the first claim."""
+        records, cache = self._records, self._cache
+        (entries,) = ((rows == 0) & (job.slots >= 0)).nonzero()
+        slots = job.slots[entries]
+        first = entries[np.lexsort((records["opened"][slots], self._ranks()[slots]))[0]]
+        shortest = np.argsort(records["length"][slots] - records["computed"][slots], kind="stable")
+        budget = self._chunk_rows * (1 + int(rows.sum()) // self._max_rows)
+        kept_back, unfinished = self._chunk_rows // 4, []
+        for entry, slot in zip(entries[shortest].tolist(), slots[shortest].tolist(), strict=True):
+            kept_back *= entry != first
+            if (most := min(budget - kept_back, self._chunk_rows)) > 0:
+                cache.share_prefix(slot)
+                cache.copy_prefix(slot)
+                record = records[slot]
+                tokens = record["length"] - record["computed"]
+                # The last token stays with the tree, since their logits are wanted together.
+                rows[entry] = tokens + record["nodes"] if tokens <= most else min(most, tokens - 1)
+                budget -= rows[entry]
+            if most <= 0 or tokens > most:
+                unfinished.append(entry)
+        cache.flush()
+        job.defer(unfinished)
 
 
-def _chunk(job: Job, rows: int) -> Span:
-    """The job's next span of at most `rows`. The rows that give logits stay in one pass."""
-    pending = job.sequence.pending
-    if pending <= rows:
-        return Span(job.sequence, pending, job.query.rows)
-    return Span(job.sequence, min(rows, pending - job.query.rows), 0)
+def _places(tenants: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Each one's place among those of its tenant, earliest first."""
+    order, places = np.lexsort((times, tenants)), np.empty(len(tenants), np.int64)
+    places[order] = np.arange(len(order)) - np.searchsorted(tenants[order], tenants[order])
+    return places
+
+
+@compiled
+def _survey(records: Any, slots: Any, room: Any, page_size: int, rows: Any) -> Any:
+    """Give decodes their rows. Count lacking pages and prefills, and say if tenants differ."""
+    lacking, prefills, first, is_shared = 0, 0, -1, False
+    for entry, slot in enumerate(slots):
+        rows[entry] = 0
+        if slot < 0:
+            continue
+        session = records[slot]
+        lacking += max(0, (session.length + room[entry] - 1) // page_size + 1 - session.pages)
+        if session.length - 1 - session.computed > DECODE_BACKLOG:
+            prefills += 1
+        else:
+            rows[entry] = session.length + session.nodes - session.computed
+        first = slot if first < 0 else first
+        is_shared |= session.tenant != records[first].tenant
+    return lacking, prefills, is_shared

@@ -1,97 +1,155 @@
-"""What the draft and target services have in common when they run a model."""
+"""What the draft and target services have in common: streams of batches, and batches of one."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any
 
-import torch
 from prometheus_client import CollectorRegistry
 
 from specserve import v1
-from specserve.engine.batcher import Batcher
-from specserve.engine.cache.sequence import CachedSequence
-from specserve.engine.cache.sizing import open_runner
-from specserve.engine.checkpoint import Checkpoint
-from specserve.engine.devices import open_device
-from specserve.engine.loader import load
-from specserve.engine.query import Program
-from specserve.engine.settings import ModelSettings
-from specserve.errors import SetupError
-from specserve.protocol.decoding import Decoding
-from specserve.rpc.logs import startup
+from specserve.engine.batcher import Backend, Batcher
+from specserve.engine.job import Call, Job
+from specserve.errors import SetupError, SpecserveError, Superseded, from_number, require
+from specserve.protocol import limits
+from specserve.rpc import logs
 from specserve.rpc.metrics import watch
 
-T = TypeVar("T")
+_UNANSWERED = 64  # batches of one stream; it is not read meanwhile
 
 
-class ModelService:
-    def __init__(
-        self,
-        settings: ModelSettings,
-        found: Future[Checkpoint],
-        as_draft: bool,
-        registry: CollectorRegistry,
-    ) -> None:
-        self.ops = open_device(settings.device, settings.threads)
-        self.loaded = load(settings, self.ops, as_draft, found)
-        # From here on the kernels have the cores. torch's idle threads would spin on them.
-        torch.set_num_threads(1)
-        cache_bytes = None if settings.cache_gb is None else int(settings.cache_gb * 2**30)
-        self.runner = open_runner(self.loaded, self.ops, cache_bytes)
-        length = self.runner.context_length
-        if length < (settings.max_model_len or 0):
-            raise SetupError(f"the cache holds {length} tokens, which is under --max-model-len")
-        self.runner.warm_up()
-        self._dtype = str(self.loaded.dtype).removeprefix("torch.")
-        summary = (self._dtype, self.ops.device, length, self.loaded.fingerprint)
-        startup.info("loaded %s: %s on %s, context %d, version %s", settings.model, *summary)
-        # A request can do without a draft, so it never queues for one's cache.
-        self.batcher = Batcher(self.runner, settings.session_ttl, queues_for_cache=not as_draft)
+def trial_batch(rule: str) -> v1.Batch:
+    """For a warm-up: one token, with settings that take every path."""
+    sampling = v1.Sampling(top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1})
+    decoding = v1.Decoding(sampling=sampling, rule=rule)
+    opening = v1.Opening(decoding=decoding, logprobs=1, is_planned=True)
+    return v1.Batch(openings=[opening], sessions=[0], keeps=[0], counts=[1], tokens=[0])
 
-        pool, batcher = self.runner.pool, self.batcher
+
+class BatchService:
+    def __init__(self, backend: Backend, session_ttl: float, registry: CollectorRegistry) -> None:
+        self.sessions, self._backend = backend.sessions, backend
+        self._latest: dict[str, object] = {}  # the call that each lone session is serving
+        self.batcher = Batcher(backend, self.serve, session_ttl)
         watch(registry, "sessions", "Open sessions", lambda: self.session_count)
-        watch(registry, "calls_waiting", "Calls not yet answered", lambda: batcher.waiting)
-        watch(registry, "cache_use", "Share of the cache in use", lambda: pool.used / pool.count)
-        registry.register(batcher.busy_seconds)
-        registry.register(batcher.rows)
+        watch(registry, "calls_waiting", "Entries not yet answered", lambda: self.batcher.waiting)
+
+    def check(self, request: Any) -> None:
+        """Refuse a batch whose arrays do not fit together."""
+        raise NotImplementedError
+
+    def serve(self, job: Job) -> list[Any]:
+        """A response for each call. It runs in one of the batcher's threads."""
+        raise NotImplementedError
 
     @property
     def session_count(self) -> int:
-        return len(self.batcher.sessions.by_age)
+        return len(self.sessions.slots)
 
     def close(self) -> None:
         self.batcher.stop()
 
-    async def serve(
-        self,
-        context: v1.Context,
-        decoding: Decoding,
-        nodes: int,
-        start: Callable[[CachedSequence], Program[T]],
-    ) -> T:
-        if decoding.constraint and not context.keep:  # here, it does not hold up a batch
-            await asyncio.to_thread(self.loaded.grammars.compile, decoding.constraint)
-        return await self.batcher.serve(context, nodes, start)
+    def warm_up(self, request: Any) -> None:
+        """Serve a batch that nobody waits for, so that its kernels are compiled. Then forget it."""
+        call = self._call(self, request, lambda _: None)
+        with self._backend.thread(), self._backend.turn.lock:
+            self.serve(job := Job([call]))
+            self._release_all(self)
+        if any(type(error) is SpecserveError for error in job.failures.values()):
+            raise SetupError("a trial pass of the model failed; the log has the cause")
+
+    async def exchange(
+        self, read: Callable[[], Awaitable[Any]], write: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        """Answer a stream of batches."""
+        owner, room = object(), asyncio.Semaphore(_UNANSWERED)
+        outbox: asyncio.Queue[Any] = asyncio.Queue()
+
+        async def send() -> None:
+            while True:
+                await write(await outbox.get())
+                room.release()
+
+        sender = asyncio.create_task(send())
+        sender.add_done_callback(lambda task: task.cancelled() or task.exception())  # a hang-up
+        try:
+            while await room.acquire() and (request := await read()) is not None:
+                self.batcher.submit(self._call(owner, request, outbox.put_nowait))
+            for _ in range(_UNANSWERED - 1):  # the caller has finished, but still reads
+                await room.acquire()
+        finally:
+            sender.cancel()
+            self._command(owner, lambda: self._release_all(owner))
+
+    async def alone(self, context: v1.Context, opening: v1.Opening, request: Any) -> Any:
+        """Serve one session's call as a batch of one, until it is answered."""
+        owner, batch = context.session_id, request.batch
+        require(0 < len(owner) <= 128, "session_id must have 1 to 128 characters")
+        opening.cache_scope, opening.request_id = context.cache_scope, logs.request_id(owner)
+        batch.openings.append(opening)
+        batch.sessions.append(0)
+        batch.keeps.append(context.keep)
+        batch.counts.append(len(context.append))
+        batch.tokens.extend(context.append)
+        earlier = v1.Outcome()
+        self._latest[owner] = marker = object()
+        try:
+            while self._latest.get(owner) is marker:
+                future = asyncio.get_running_loop().create_future()
+                self.batcher.submit(self._call(owner, request, _settler(future)))
+                outcome = (response := await future).outcome
+                for failure in outcome.failures:
+                    raise from_number(failure.code, failure.details)
+                earlier.total_ms += outcome.total_ms
+                earlier.passes.extend(outcome.passes)
+                if not outcome.deferred:
+                    outcome.CopyFrom(earlier)
+                    return response
+                batch.keeps[0], batch.counts[0] = batch.keeps[0] + batch.counts[0], 0
+                del batch.tokens[:], batch.openings[:]
+            raise Superseded("a later call took over the session")
+        except asyncio.CancelledError:  # the caller hung up, and may never send Release
+            if self._latest.get(owner) is marker:
+                self._command(owner, lambda: self.sessions.release((owner, 0)))
+            raise
+        finally:
+            if self._latest.get(owner) is marker:
+                del self._latest[owner]
+
+    async def change(self, session_id: str, command: Callable[[], object]) -> None:
+        """Change a lone session, in place of any call that it is serving."""
+        self._latest.pop(session_id, None)
+        if isinstance(error := await self._command(session_id, command), Exception):
+            raise error
 
     async def Release(self, request: v1.ReleaseRequest, caller: bytes) -> v1.ReleaseResponse:
-        await self.batcher.release(request.session_id)
+        key = (request.session_id, 0)
+        await self.change(request.session_id, lambda: self.sessions.release(key))
         return v1.ReleaseResponse()
 
-    async def Info(self, request: v1.ModelInfoRequest, caller: bytes) -> v1.ModelInfoResponse:
-        loaded, pool = self.loaded, self.runner.pool
-        return v1.ModelInfoResponse(
-            model=loaded.name,
-            fingerprint=loaded.fingerprint,
-            vocab_size=loaded.vocab_size,
-            context_length=self.runner.context_length,
-            eos_token_ids=loaded.eos_tokens,
-            tokenizer=loaded.tokenizer if request.include_tokenizer else None,
-            device=str(self.ops.device),
-            dtype=self._dtype,
-            sessions=self.session_count,
-            cache_tokens_used=pool.used * pool.page_size,
-            cache_tokens=pool.count * pool.page_size,
-            hardware_id=self.ops.hardware_id,
-            default_sampling=loaded.default_sampling,
+    def _call(self, owner: Hashable, request: Any, reply: Callable[[Any], None]) -> Call:
+        batch = request.batch
+        sessions = batch.sessions[:]
+        require(
+            len(set(sessions)) == len(sessions) == len(batch.keeps) == len(batch.counts)
+            and sum(batch.counts[:]) == len(batch.tokens)
+            and all(opening.entry < len(sessions) for opening in batch.openings),
+            "a batch must have a different session, a keep and a count for each entry",
         )
+        require(len(sessions) <= limits.MAX_SESSIONS, "a batch has more entries than can be held")
+        self.check(request)
+        keys, releases = ([(owner, n) for n in numbers] for numbers in (sessions, batch.releases))
+        return Call(owner, keys, reply, request, releases)
+
+    def _command(self, owner: Hashable, command: Callable[[], object]) -> asyncio.Future[Any]:
+        """It runs once none of the owner's sessions is being served."""
+        future = asyncio.get_running_loop().create_future()
+        self.batcher.submit(Call(owner, [], _settler(future), command=command))
+        return future
+
+    def _release_all(self, owner: Hashable) -> None:
+        for key in [key for key in self.sessions.slots if key[0] is owner]:
+            self.sessions.release(key)
+
+
+def _settler(future: asyncio.Future[Any]) -> Callable[[Any], None]:
+    return lambda result: None if future.cancelled() else future.set_result(result)

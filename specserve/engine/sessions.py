@@ -2,99 +2,168 @@
 
 import logging
 import time
-from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from specserve import v1
-from specserve.errors import NotFound, require
+from specserve.engine import records
+from specserve.engine.job import Job, Key
+from specserve.engine.rows import Rows
+from specserve.errors import InvalidRequest, NotFound, Overloaded, SpecserveError, require
 from specserve.protocol import limits
+from specserve.protocol.decoding import COUPLED, Decoding, read_decoding
 from specserve.rpc import logs
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-SESSION_TTL_SECONDS = 120.0
 
 
-class TokenSequence:
-    """The tokens of one session."""
+@dataclass(eq=False)
+class Session:
+    """What does not fit in its record."""
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.last_used = 0.0
-        self.last_gap = 0.0  # seconds between its last answer and the call after
-        self.busy = False  # a call is being served
-        self._derived: dict[Callable[..., Any], tuple[tuple[Any, ...], Any]] = {}
-
-    def truncate(self, length: int) -> None:
-        del self.tokens[length:]
-        self._derived.clear()
-
-    def extend(self, tokens: list[int]) -> None:
-        self.tokens += tokens
-
-    def release(self) -> None:
-        """Give back whatever is shared with other sessions."""
-
-    def derived(self, build: Callable[..., T], *arguments: Any) -> T:
-        """State that follows the tokens as they grow, such as an index. A truncation drops it."""
-        held = self._derived.get(build)
-        if held is None or held[0] != arguments:
-            held = self._derived[build] = (arguments, build(*arguments))
-        result: T = held[1]
-        return result
+    key: Key
+    scope: bytes
+    decoding: Decoding
+    bias: Any = None  # the sampler's
+    grammar: Any = None
 
 
-S = TypeVar("S", bound=TokenSequence)
+class Sessions:
+    """Each session has a slot, which is its index in every table."""
 
+    def __init__(self, context_length: int, vocab_size: int | None) -> None:
+        """With no `vocab_size`, as for a draft, each opening says which tokens may come."""
+        self.context_length, self._vocab_size = context_length, vocab_size
+        self.records = np.zeros(limits.MAX_SESSIONS, records.SESSION)
+        self._rows = Rows(context_length, np.uint32)
+        self.tokens = self._rows.array
+        self.slots: dict[Key, int] = {}
+        self.by_slot: dict[int, Session] = {}
+        self.busy: set[Key] = set()  # in a job
+        self.on_release: list[Callable[[int], None]] = [self._rows.forget]
+        self._free = list(range(limits.MAX_SESSIONS - 1, -1, -1))
+        self._epoch = 0
 
-class Sessions(Generic[S]):
-    def __init__(
-        self, create: Callable[[bytes], S], context_length: int, ttl: float = SESSION_TTL_SECONDS
-    ) -> None:
-        self._create, self._context_length, self._ttl = create, context_length, ttl
-        self.by_age: OrderedDict[str, S] = OrderedDict()  # least recently used first
+    def update(self, job: Job) -> np.ndarray:
+        """Do as the job's batches say, and find its slots. Returns the moves for the KV cache."""
+        keeps = job.column(lambda request: request.batch.keeps)
+        for call in job.calls:
+            for key in call.releases:
+                self.release(key)
+            for opening in call.request.batch.openings:
+                entry = call.entries.start + opening.entry
+                try:
+                    self._open(call.keys[opening.entry], opening, is_new=not keeps[entry])
+                except SpecserveError as error:
+                    job.fail(entry, error)
+        slots = [self.slots.get(key, -1) for call in job.calls for key in call.keys]
+        job.slots[:] = slots
+        faults = np.zeros(job.size, np.int64)
+        if job.failures or -1 in slots:
+            faults[job.slots < 0] = records.UNKNOWN
+            job.slots[list(job.failures)] = -1
 
-    def open(self, context: v1.Context) -> S:
-        """Keep the session's first `context.keep` tokens, then add `context.append`."""
-        session_id, length = context.session_id, context.keep + len(context.append)
-        require(0 < len(session_id) <= 128, "session_id must have 1 to 128 characters")
-        limit = self._context_length
-        require(0 < length <= limit, f"context has {length} tokens; it must have 1 to {limit}")
-        if context.keep == 0:
-            self.release(session_id)
-            self.by_age[session_id] = self._create(context.cache_scope)
-            details = logs.fields(request_id=logs.request_id(session_id), tokens=length)
-            log.info("session opened", extra=details)
-        sequence = self.rollback(session_id, context.keep)
-        sequence.extend(list(context.append))
-        return sequence
+        counts = job.column(lambda request: request.batch.counts)
+        new = job.column(lambda request: request.batch.tokens)
+        moves = records.append(self.records, self.tokens, job.slots, keeps, counts, new, faults)
+        for entry in faults.nonzero()[0].tolist():
+            slot, keep = int(job.slots[entry]), keeps[entry]
+            added = new[counts[:entry].sum() :][: counts[entry]]
+            job.fail(entry, self._explain(faults[entry], slot, keep + len(added), added))
+            if slot >= 0 and not keep:
+                self.release(self.by_slot[slot].key)
+        self.touch(job.slots)
+        return np.asarray(moves)
 
-    def rollback(self, session_id: str, keep: int) -> S:
-        sequence = self.by_age.get(session_id)
-        if sequence is None or len(sequence.tokens) < keep:
+    def plant(self, job: Job, sizes: np.ndarray, tokens: np.ndarray, parents: np.ndarray) -> None:
+        """Give each entry a tree of `sizes` nodes."""
+        faults, limit = np.zeros(job.size, np.int64), self.context_length
+        records.plant(self.records, limit, job.slots, sizes, tokens, parents, faults)
+        for entry in faults.nonzero()[0].tolist():
+            nodes = tokens[sizes[:entry].sum() :][: sizes[entry]]
+            job.fail(entry, self._explain(faults[entry], job.slots[entry], 0, nodes))
+
+    def touch(self, slots: np.ndarray) -> None:
+        self.records["last_used"][slots[slots >= 0]] = time.monotonic()
+
+    def rollback(self, key: Key, keep: int) -> None:
+        if key not in self.slots or (record := self.records[self.slots[key]])["length"] < keep:
             raise NotFound(f"this replica does not hold the session's first {keep} tokens")
-        if keep < len(sequence.tokens):
-            sequence.truncate(keep)
-        self.touch(session_id)
-        return sequence
+        record["length"], record["computed"] = keep, min(keep, record["computed"])
+        record["nodes"], record["last_used"] = 0, time.monotonic()
+        record["epoch"] += 1
 
-    def touch(self, session_id: str) -> None:
-        self.by_age[session_id].last_used = time.monotonic()
-        self.by_age.move_to_end(session_id)
+    def release(self, key: Key) -> None:
+        if (slot := self.slots.pop(key, None)) is not None:
+            for forget in self.on_release:
+                forget(slot)
+            del self.by_slot[slot]
+            self._free.append(slot)
 
-    def release(self, session_id: str) -> None:
-        if (sequence := self.by_age.pop(session_id, None)) is not None:
-            sequence.release()
+    def expire(self, ttl: float) -> None:
+        """Free the sessions whose caller seems gone."""
+        deadline, last_used = time.monotonic() - ttl, self.records["last_used"]
+        slots = np.fromiter(self.by_slot, np.int64)
+        for slot in slots[last_used[slots] < deadline].tolist():
+            if (key := self.by_slot[slot].key) not in self.busy:
+                self.release(key)
 
-    def expire(self) -> None:
-        """Free the sessions whose caller seems gone, and the oldest of too many."""
-        deadline, surplus = time.monotonic() - self._ttl, len(self.by_age) - limits.MAX_SESSIONS
-        expired: list[str] = []
-        for session_id, sequence in self.by_age.items():
-            if sequence.last_used > deadline and len(expired) >= surplus:
-                break
-            if not sequence.busy:
-                expired.append(session_id)
-        for session_id in expired:
-            self.release(session_id)
+    def _open(self, key: Key, opening: v1.Opening, is_new: bool) -> None:
+        vocab_size = self._vocab_size or opening.vocab_size or 2**32
+        decoding = read_decoding(opening.decoding, vocab_size)
+        most = limits.MAX_LOGPROBS
+        require(opening.logprobs <= most, f"logprobs must be at most {most}")
+        if is_new:
+            self.release(key)
+            self.slots[key] = slot = self._take_slot()
+            self.by_slot[slot] = Session(key, opening.cache_scope, decoding)
+            self.records[slot] = 0
+            self._epoch += 2**32  # so that no epoch of the slot's last session comes again
+            record = self.records[slot]
+            record["epoch"], record["tenant"] = self._epoch % 2**62, hash(opening.tenant)
+            record["opened"] = record["last_used"] = time.monotonic()
+            if opening.request_id:
+                log.info("session opened", extra=logs.fields(request_id=opening.request_id[:128]))
+        elif (slot := self.slots.get(key, -1)) < 0:
+            return
+        elif (session := self.by_slot[slot]).decoding != decoding:
+            self.by_slot[slot] = Session(key, session.scope, decoding)
+
+        record = self.records[slot]
+        for name, _ in records.SETTINGS:
+            record[name] = getattr(decoding, name)
+        record["is_coupled"], record["is_planned"] = decoding.rule == COUPLED, opening.is_planned
+        record["has_bias"] = bool(decoding.logit_bias)
+        record["has_grammar"] = bool(decoding.constraint)
+        record["vocab_size"], record["skipped"] = vocab_size, opening.skipped
+        record["logprobs"] = opening.logprobs if opening.HasField("logprobs") else -1
+        record["ends"] = (*decoding.end_tokens, *[-1] * records.ENDS)[: records.ENDS]
+
+    def _take_slot(self) -> int:
+        if not self._free:
+            busy = self.busy
+            oldest_first = np.argsort(self.records["last_used"]).tolist()
+            idle = (key for slot in oldest_first if (key := self.by_slot[slot].key) not in busy)
+            if (oldest := next(idle, None)) is None:
+                raise Overloaded(f"{limits.MAX_SESSIONS} sessions are being served already")
+            self.release(oldest)
+        return self._free.pop()
+
+    def _explain(self, fault: int, slot: int, length: int, tokens: np.ndarray) -> SpecserveError:
+        if fault == records.UNKNOWN:
+            return NotFound("this replica does not hold the tokens that were to be kept")
+        limit, vocab_size = self.context_length, self.records["vocab_size"][slot]
+        ids = f"has token {tokens.max(initial=0)}; ids must be below {vocab_size}"
+        messages = {
+            records.BAD_LENGTH: f"context has {length} tokens; it must have 1 to {limit}",
+            records.BAD_TOKEN: f"context.append {ids}",
+            records.BAD_NODE: f"proposal.tokens {ids}",
+            records.BAD_PARENT: "proposal.parents must each be -1 or an earlier node",
+            records.TWINS: "proposal.tokens must differ among siblings",
+            records.TOO_DEEP: f"proposal goes past the context of {limit} tokens",
+            records.NO_CHAIN: "proposal must be a chain under the p/q rules",
+        }
+        return InvalidRequest(messages[fault])

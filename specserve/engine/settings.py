@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from specserve.engine.sessions import SESSION_TTL_SECONDS
-
+LOOKUP = "lookup"  # the draft with no model
+SESSION_TTL_SECONDS = 120.0
 DRAFT_CACHE_SHARE = 0.15  # of memory that a target needs too
 
 

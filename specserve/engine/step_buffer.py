@@ -1,23 +1,14 @@
 """Hands the rows of a pass to the devices."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from specserve.engine.cache.sequence import CachedSequence
+from specserve.engine.compiling import compiled
 from specserve.engine.kernels.ops import Ops
-from specserve.engine.kernels.step import TOKEN, Shape, Step
-
-
-class Span(NamedTuple):
-    """One sequence's share of a pass: its next `rows` slots, and logits for the last `outputs`."""
-
-    sequence: CachedSequence
-    rows: int
-    outputs: int
+from specserve.engine.kernels.step import ADDRESS, ANCESTORS, POSITION, PREFIX, TOKEN, Shape, Step
 
 
 class StepBuffer:
@@ -26,9 +17,10 @@ class StepBuffer:
     def __init__(self, ops: Ops, devices: Iterable[torch.device], most_slots: int) -> None:
         self._ops = ops
         pages_per_sequence = -(-most_slots // ops.page_size)
-        size = ops.max_rows * (5 + 4 + 1 + pages_per_sequence)
+        self._host = np.empty(ops.max_rows * (5 + 4 + 1 + pages_per_sequence), np.int64)
         self._buffers = {
-            device: torch.empty(size, dtype=torch.int64, device=device) for device in devices
+            device: torch.empty(len(self._host), dtype=torch.int64, device=device)
+            for device in devices
         }
 
     def views(self, shape: Shape) -> dict[torch.device, Step]:
@@ -38,31 +30,56 @@ class StepBuffer:
             steps[device] = Step(rows.view(-1, 5), blocks.view(-1, 4), outputs, pages)
         return steps
 
-    def write(self, spans: Sequence[Span], tokens: Tensor | None = None) -> Shape:
-        """`tokens`, already on a device, replace those of the first rows."""
-        rows: list[int] = []
-        blocks: list[int] = []
-        outputs: list[int] = []
-        pages: list[int] = []
-        row = 0
-        for sequence, count, wanted in spans:
-            start = sequence.computed
-            for slot in range(start, start + count):
-                rows += sequence.describe(slot)
-            for done in range(0, count, self._ops.block_rows):
-                size = min(self._ops.block_rows, count - done)
-                blocks += (row + done, size, len(pages), start + done + size)
-            row += count
-            outputs += range(row - wanted, row)
-            pages += sequence.pages
-
-        shape = self._ops.pad(Shape(row, len(blocks) // 4, len(outputs)))
-        rows += (0, 0, -1, 0, 0) * (shape.rows - row)
-        blocks += [0] * (shape.blocks * 4 - len(blocks))
-        outputs += [0] * (shape.outputs - len(outputs))
-        flat = np.array(rows + blocks + outputs + pages, dtype=np.int64)
+    def write(self, shape: Shape, width: int, *arrays: np.ndarray) -> None:
+        """The arrays are as for `_describe`. Their rows count as computed from here on."""
+        ops = self._ops
+        used = _describe(*arrays, width, ops.page_size, ops.block_rows, *shape, self._host)
         for buffer in self._buffers.values():
-            self._ops.upload(flat, buffer[: len(flat)])
-            if tokens is not None:
-                buffer[TOKEN : len(tokens) * 5 : 5] = tokens
-        return shape
+            ops.upload(self._host[:used], buffer[:used])
+
+
+@compiled
+def _describe(
+    records: Any,
+    tokens: Any,
+    tables: Any,
+    slots: Any,
+    counts: Any,
+    wanted: Any,
+    width: int,
+    page_size: int,
+    block_rows: int,
+    row_count: int,
+    block_count: int,
+    output_count: int,
+    out: Any,
+) -> int:
+    blocks, outputs = row_count * 5, row_count * 5 + block_count * 4
+    pages = outputs + output_count
+    for index in range(pages):  # padding, whose address is -1
+        out[index] = -1 if index < blocks and index % 5 == ADDRESS else 0
+
+    row, table = 0, 0
+    for entry, slot in enumerate(slots):
+        session, count = records[slot], counts[entry]
+        start, length = session.computed, session.length
+        for done in range(0, count, block_rows):
+            size = min(block_rows, count - done)
+            for column, value in enumerate((row + done, size, table, start + done + size)):
+                out[blocks + column] = value
+            blocks += 4
+        for place in range(start, start + count):
+            address = tables[slot, place // page_size] * page_size + place % page_size
+            node, described = place - length, out[row * 5 : row * 5 + 5]
+            token = tokens[slot, place] if node < 0 else np.uint32(session.tree[node])
+            described[TOKEN] = token if token < width else 0  # a draft may lack its target's token
+            described[POSITION] = place if node < 0 else length - 1 + session.depths[node]
+            described[ADDRESS], described[PREFIX] = address, min(place + 1, length)
+            described[ANCESTORS] = 0 if node < 0 else session.lineages[node]
+            row += 1
+        for output in range(row - wanted[entry], row):
+            out[outputs], outputs = output, outputs + 1
+        for page in range(session.pages):
+            out[pages + table], table = tables[slot, page], table + 1
+        session.computed += count
+    return pages + table

@@ -22,6 +22,7 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary, width: int, eos_tokens: Sequence[int]) -> None:
         self._vocabulary, self.width, self._eos_tokens = vocabulary, width, list(eos_tokens)
+        self.mask_bytes = -(-width // 32) * 4
         # A large grammar takes long to compile. The matchers are shared, so use only copies.
         self.compile = functools.lru_cache(_GRAMMARS_REMEMBERED)(self._compile)
 
@@ -60,26 +61,31 @@ class GrammarState:
     """Follows one output. It is rebuilt from the tokens wherever a session is."""
 
     def __init__(self, grammars: Grammars, constraint: bytes) -> None:
-        self._matcher = grammars.compile(constraint).deep_copy()
-        self._consumed, self._width = 0, grammars.width
+        self._grammars, self._constraint, self._consumed = grammars, constraint, 0
 
-    def allowed(self, output: Sequence[int], guesses: list[int]) -> bytes | None:
-        """A byte for each token: 0 if it cannot follow. None if the guesses already broke it."""
-        self._matcher.consume_tokens(list(output[self._consumed :]))
-        self._consumed = len(output)
+    def allowed(self, output: Sequence[int], guesses: list[int]) -> bytes:
+        """A bit for each token: 0 if it cannot follow. All 1 if the guesses broke it already."""
+        size = self._grammars.mask_bytes
+        if new := output[self._consumed :]:
+            self._matcher.consume_tokens(list(new))
+            self._consumed = len(output)
         matcher = self._matcher.deep_copy()  # a guess must not leave a trace, not even an error
         if not matcher.is_error() and matcher.try_consume_tokens(guesses) < len(guesses):
-            return None
+            return b"\xff" * size
         try:
-            return _mask(matcher)
+            return _mask(matcher)[:size]
         except InvalidRequest:
             if guesses:  # the output may never come that way, and it will fail then if it does
-                return bytes(self._width)
+                return bytes(size)
             raise
+
+    @functools.cached_property
+    def _matcher(self) -> LLMatcher:
+        return self._grammars.compile(self._constraint).deep_copy()
 
 
 def _mask(matcher: LLMatcher) -> bytes:
-    mask = matcher.compute_logit_bias()
+    mask = matcher.compute_bitmask()
     if matcher.is_error():
         raise InvalidRequest(f"constraint: {_reason(matcher.get_error())}")
     return mask

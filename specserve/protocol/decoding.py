@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, get_origin
 
 from specserve import v1
 from specserve.errors import InvalidRequest, require
@@ -11,19 +11,28 @@ from specserve.protocol import limits
 COUPLED = "coupled"
 RULES = (COUPLED, "google", "deepmind")
 _GREEDY_BELOW = 1e-5  # colder than this, float32 logits cannot tell sampling from greedy decoding
-_MAX_TEMPERATURE = 100
+
+
+class Range(NamedTuple):
+    """Marks a number that comes from the field of that name in `v1.Sampling`."""
+
+    low: float
+    high: float
+    default: float = 0
 
 
 class Decoding(NamedTuple):
+    """The engine's kernels find each number here in a session's record, under the same name."""
+
     rule: str
     seed: int
-    temperature: float  # 0: greedy
+    temperature: Annotated[float, Range(0, 100, default=1)]  # 0: greedy
     top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
+    top_p: Annotated[float, Range(0, 1, default=1)]
+    min_p: Annotated[float, Range(0, 1)]
+    repetition_penalty: Annotated[float, Range(0.001, 1000, default=1)]
+    presence_penalty: Annotated[float, Range(-2, 2)]
+    frequency_penalty: Annotated[float, Range(-2, 2)]
     logit_bias: dict[int, float]
     prompt_length: int
     min_tokens: int
@@ -34,28 +43,27 @@ class Decoding(NamedTuple):
     def penalises(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
-    @property
-    def follows_history(self) -> bool:
-        """Whether the logits are adjusted by which tokens came before."""
-        return self.penalises or bool(self.constraint)
+
+RANGES = tuple(
+    (name, kind.__metadata__[0])
+    for name, kind in Decoding.__annotations__.items()
+    if get_origin(kind) is Annotated
+)
 
 
 def read_decoding(message: v1.Decoding, vocab_size: int) -> Decoding:
-    sampling = message.sampling
-
-    def number(name: str, low: float, high: float, default: float | None = None) -> float:
-        if default is not None and not sampling.HasField(name):
-            return default
-        value: float = getattr(sampling, name)
+    sampling, numbers = message.sampling, {}
+    for name, (low, high, default) in RANGES:
+        is_unset = default and not sampling.HasField(name)
+        numbers[name] = value = default if is_unset else getattr(sampling, name)
         if not low <= value <= high:
             raise InvalidRequest(f"{name} must be from {low:g} to {high:g}, not {value:g}")
-        return value
+    if numbers["temperature"] < _GREEDY_BELOW or sampling.top_k == 1:
+        numbers["temperature"] = 0
 
     rule = message.rule or COUPLED
     require(rule in RULES, f"rule must be one of {', '.join(RULES)}, not {rule[:40]!r}")
-    temperature = number("temperature", 0, _MAX_TEMPERATURE, default=1)
-    top_p = number("top_p", 0, 1, default=1)
-    require(top_p > 0, "top_p must be above 0 and at most 1, not 0")
+    require(numbers["top_p"] > 0, "top_p must be above 0 and at most 1, not 0")
     require(sampling.top_k >= -1, f"top_k must be at least 0 (off) or -1, not {sampling.top_k}")
 
     check_count("logit_bias", sampling.logit_bias, limits.MAX_LOGIT_BIASES)
@@ -81,18 +89,13 @@ def read_decoding(message: v1.Decoding, vocab_size: int) -> Decoding:
     return Decoding(
         rule=rule,
         seed=sampling.seed,
-        temperature=0 if temperature < _GREEDY_BELOW or sampling.top_k == 1 else temperature,
         top_k=max(0, sampling.top_k),
-        top_p=top_p,
-        min_p=number("min_p", 0, 1),
-        repetition_penalty=number("repetition_penalty", 0.001, 1000, default=1),
-        presence_penalty=number("presence_penalty", -2, 2),
-        frequency_penalty=number("frequency_penalty", -2, 2),
         logit_bias=logit_bias,
         prompt_length=message.prompt_length,
         min_tokens=message.min_tokens,
         end_tokens=end_tokens,
         constraint=constraint,
+        **numbers,
     )
 
 

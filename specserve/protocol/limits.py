@@ -1,6 +1,7 @@
 """Limits that requests are checked against. docs/api.md lists them for users."""
 
 MAX_TREE_NODES = 63  # a row's ancestors are the bits of one signed 64-bit integer
+MAX_BATCH_NODES = 4096  # that a batch may put a price on
 MAX_GAMMA = 32
 MAX_SUPPORT = 64  # tokens in a distribution that the draft sends
 MAX_LOGPROBS = 20

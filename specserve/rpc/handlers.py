@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any, NoReturn
@@ -11,9 +12,7 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError
 
-from specserve import v1
 from specserve.errors import InvalidRequest, SpecserveError
-from specserve.rpc import carrier
 from specserve.rpc.security import ANONYMOUS, Access
 
 log = logging.getLogger(__name__)
@@ -21,7 +20,11 @@ _DETAILS = 600  # characters: each may take 12 bytes of a status, and clients re
 
 
 class Handlers:
-    """`service` has a method for each RPC, which takes the request and the caller's identity."""
+    """`service` has a method for each RPC.
+
+    Most take the request and the caller's identity. One that streams both ways takes a function
+    that reads a request, or None at the end, and a function that writes a response.
+    """
 
     def __init__(self, descriptor: ServiceDescriptor, service: object, access: Access) -> None:
         self._descriptor, self._service, self._access = descriptor, service, access
@@ -30,27 +33,24 @@ class Handlers:
             for method in descriptor.methods
         }
 
-    def by_service(self) -> dict[str, Any]:
-        """For gRPC. A service that streams nothing can also be called through the Carrier."""
-        methods = self._descriptor.methods
-        tables = {self._descriptor.full_name: {m.name: self._handler(m) for m in methods}}
-        if not any(method.server_streaming for method in methods):
-            carry = grpc.stream_stream_rpc_method_handler(self._carry)
-            tables[carrier.SERVICE_NAME] = {"Carry": carry}
-        return {name: grpc.method_handlers_generic_handler(name, tables[name]) for name in tables}
+    def for_grpc(self) -> Any:
+        table = {method.name: self._handler(method) for method in self._descriptor.methods}
+        return grpc.method_handlers_generic_handler(self._descriptor.full_name, table)
 
     def _handler(self, method: Any) -> Any:
+        name = method.name
+        if method.client_streaming:
+            return grpc.stream_stream_rpc_method_handler(functools.partial(self._exchange, name))
         if method.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(
-                functools.partial(self._stream, method.name)
-            )
-        return grpc.unary_unary_rpc_method_handler(functools.partial(self._unary, method.name))
+            return grpc.unary_stream_rpc_method_handler(functools.partial(self._stream, name))
+        return grpc.unary_unary_rpc_method_handler(functools.partial(self._unary, name))
 
     async def _unary(self, method: str, data: bytes, context: Any) -> bytes:
         try:
-            return await self._answer(self._identify(context), method, data)
-        except SpecserveError as error:
-            await _abort(context, error)
+            response = await self._start(self._identify(context), method, data)
+        except Exception as error:
+            await _abort(context, _for_caller(method, error))
+        return bytes(response.SerializeToString())
 
     async def _stream(self, method: str, data: bytes, context: Any) -> None:
         try:
@@ -62,30 +62,31 @@ class Handlers:
         except Exception as error:
             await _abort(context, _for_caller(method, error))
 
-    async def _carry(self, messages: AsyncIterator[bytes], context: Any) -> None:
-        try:
-            answer = functools.partial(self._answer, self._identify(context))
-            batches = (_parse(v1.CallBatch, data) async for data in messages)
-            await carrier.answer_calls(batches, answer, context.write)
-        except SpecserveError as error:
-            await _abort(context, error)
+    async def _exchange(self, method: str, _: AsyncIterator[bytes], context: Any) -> None:
+        async def read() -> Any:
+            data = await context.read()
+            return None if data is grpc.aio.EOF else _parse(self._request_types[method], data)
 
-    async def _answer(self, caller: bytes, method: str, data: bytes) -> bytes:
         try:
-            response: bytes = (await self._start(caller, method, data)).SerializeToString()
+            self._identify(context)
+            await getattr(self._service, method)(
+                read, lambda response: context.write(response.SerializeToString())
+            )
+        except grpc.aio.InternalError:
+            return
         except Exception as error:
-            raise _for_caller(method, error) from None
-        return response
+            await _abort(context, _for_caller(method, error))
 
     def _start(self, caller: bytes, method: str, data: bytes) -> Any:
-        if method not in self._request_types:
-            raise InvalidRequest(f"method must be one of {', '.join(self._request_types)}")
         return getattr(self._service, method)(_parse(self._request_types[method], data), caller)
 
     def _identify(self, context: Any) -> bytes:
-        if not self._access.keys:
+        if not self._access.keys and not self._access.tls.ca:
             return ANONYMOUS
-        return self._access.identify(dict(context.invocation_metadata()).get("authorization"))
+        (pem, *_) = context.auth_context().get("x509_pem_cert") or [b""]
+        certificate = ssl.PEM_cert_to_DER_cert(pem.decode()) if pem else None
+        authorization = dict(context.invocation_metadata()).get("authorization")
+        return self._access.identify(authorization, certificate)
 
 
 def _parse(kind: Any, data: bytes) -> Any:

@@ -55,10 +55,10 @@ class Access:
                 f"set {key_flag}, or pass --allow-anonymous"
             )
 
-    def identify(self, authorization: str | None) -> bytes:
-        """Tell callers apart by their key, given as `Bearer KEY`."""
+    def identify(self, authorization: str | None, certificate: bytes | None) -> bytes:
+        """Tell callers apart by their key, given as `Bearer KEY`, or else by their certificate."""
         if not self.keys:
-            return ANONYMOUS
+            return hashlib.sha256(certificate).digest() if certificate else ANONYMOUS
         scheme, _, given = (authorization or "").partition(" ")
         digest = _digest(given.strip())
         known = [hmac.compare_digest(digest, _digest(key)) for key in self.keys]

@@ -19,6 +19,7 @@ from specserve.errors import SetupError
 from specserve.rpc.channel import SERVER_OPTIONS, join_address
 from specserve.rpc.handlers import Handlers
 from specserve.rpc.security import Access
+from specserve.v1 import batch_pb2
 
 log = logging.getLogger(__name__)
 _Status = health_pb2.HealthCheckResponse
@@ -63,13 +64,17 @@ class Server:
         return join_address(self._listening.host, self.port)
 
     async def start(self, service: object, ready: bool = True) -> None:
-        main = self._servers[0]
-        handlers = Handlers(self._descriptor, service, self._listening.access).by_service()
-        main.add_generic_rpc_handlers(list(handlers.values()))
-        names = [*handlers, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        main, descriptors = self._servers[0], [self._descriptor]
+        batches = batch_pb2.DESCRIPTOR.services_by_name.get(f"Batch{self._descriptor.name}")
+        if batches and hasattr(service, batches.methods[0].name):
+            descriptors.append(batches)
+            await self._health.set(batches.full_name, _Status.SERVING)
+        access = self._listening.access
+        main.add_generic_rpc_handlers(
+            [Handlers(d, service, access).for_grpc() for d in descriptors]
+        )
+        names = [*(d.full_name for d in descriptors), health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, main)
-        for name in handlers:
-            await self._health.set(name, _Status.SERVING)
         await self.set_ready(ready)
         for server in self._servers:
             await server.start()

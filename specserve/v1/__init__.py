@@ -1,8 +1,9 @@
 """Messages and stubs generated from protos/ by `make protos`."""
 
 # ruff: noqa: F403
-from specserve.v1.carrier_pb2 import *
-from specserve.v1.carrier_pb2_grpc import CarrierStub as CarrierStub
+from specserve.v1.batch_pb2 import *
+from specserve.v1.batch_pb2_grpc import BatchDraftStub as BatchDraftStub
+from specserve.v1.batch_pb2_grpc import BatchTargetStub as BatchTargetStub
 from specserve.v1.common_pb2 import *
 from specserve.v1.draft_pb2 import *
 from specserve.v1.draft_pb2_grpc import DraftStub as DraftStub

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from specserve.v1 import common_pb2 as specserve_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19specserve/v1/target.proto\x12\x0cspecserve.v1\x1a\x19specserve/v1/common.proto\"\xc4\x01\n\rVerifyRequest\x12&\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x15.specserve.v1.Context\x12(\n\x08\x64\x65\x63oding\x18\x02 \x01(\x0b\x32\x16.specserve.v1.Decoding\x12(\n\x08proposal\x18\x03 \x01(\x0b\x32\x16.specserve.v1.Proposal\x12\x15\n\x08logprobs\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\tB\x0b\n\t_logprobs\"\xc6\x01\n\x0eVerifyResponse\x12\x12\n\nacceptance\x18\x01 \x03(\x02\x12\x13\n\x0b\x63orrections\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.specserve.v1.Logprobs\x12\x10\n\x08total_ms\x18\x04 \x01(\x02\x12%\n\tlast_pass\x18\x05 \x01(\x0b\x32\x12.specserve.v1.Pass\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x11\n\toverflows\x18\x07 \x03(\r\"]\n\x04Pass\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x11\n\tsequences\x18\x02 \x01(\r\x12\x10\n\x08model_ms\x18\x03 \x01(\x02\x12\x13\n\x0bsampling_ms\x18\x04 \x01(\x02\x12\r\n\x05steps\x18\x05 \x01(\r\"*\n\x08Logprobs\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0e\n\x06values\x18\x02 \x03(\x02\"3\n\x0fRollbackRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04keep\x18\x02 \x01(\r\"\"\n\x10RollbackResponse\x12\x0e\n\x06length\x18\x01 \x01(\r2\xa9\x02\n\x06Target\x12\x43\n\x06Verify\x12\x1b.specserve.v1.VerifyRequest\x1a\x1c.specserve.v1.VerifyResponse\x12I\n\x08Rollback\x12\x1d.specserve.v1.RollbackRequest\x1a\x1e.specserve.v1.RollbackResponse\x12\x46\n\x07Release\x12\x1c.specserve.v1.ReleaseRequest\x1a\x1d.specserve.v1.ReleaseResponse\x12G\n\x04Info\x12\x1e.specserve.v1.ModelInfoRequest\x1a\x1f.specserve.v1.ModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19specserve/v1/target.proto\x12\x0cspecserve.v1\x1a\x19specserve/v1/common.proto\"\xc4\x01\n\rVerifyRequest\x12&\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x15.specserve.v1.Context\x12(\n\x08\x64\x65\x63oding\x18\x02 \x01(\x0b\x32\x16.specserve.v1.Decoding\x12(\n\x08proposal\x18\x03 \x01(\x0b\x32\x16.specserve.v1.Proposal\x12\x15\n\x08logprobs\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\tB\x0b\n\t_logprobs\"\xc6\x01\n\x0eVerifyResponse\x12\x12\n\nacceptance\x18\x01 \x03(\x02\x12\x13\n\x0b\x63orrections\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.specserve.v1.Logprobs\x12\x10\n\x08total_ms\x18\x04 \x01(\x02\x12%\n\tlast_pass\x18\x05 \x01(\x0b\x32\x12.specserve.v1.Pass\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x11\n\toverflows\x18\x07 \x03(\r\"|\n\x04Pass\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x11\n\tsequences\x18\x02 \x01(\r\x12\x10\n\x08model_ms\x18\x03 \x01(\x02\x12\x13\n\x0bsampling_ms\x18\x04 \x01(\x02\x12\x14\n\x0cprefill_rows\x18\x06 \x01(\r\x12\x10\n\x08start_ms\x18\x07 \x01(\x02J\x04\x08\x05\x10\x06\"*\n\x08Logprobs\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0e\n\x06values\x18\x02 \x03(\x02\"3\n\x0fRollbackRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04keep\x18\x02 \x01(\r\"\"\n\x10RollbackResponse\x12\x0e\n\x06length\x18\x01 \x01(\r2\xa9\x02\n\x06Target\x12\x43\n\x06Verify\x12\x1b.specserve.v1.VerifyRequest\x1a\x1c.specserve.v1.VerifyResponse\x12I\n\x08Rollback\x12\x1d.specserve.v1.RollbackRequest\x1a\x1e.specserve.v1.RollbackResponse\x12\x46\n\x07Release\x12\x1c.specserve.v1.ReleaseRequest\x1a\x1d.specserve.v1.ReleaseResponse\x12G\n\x04Info\x12\x1e.specserve.v1.ModelInfoRequest\x1a\x1f.specserve.v1.ModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,13 +37,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VERIFYRESPONSE']._serialized_start=270
   _globals['_VERIFYRESPONSE']._serialized_end=468
   _globals['_PASS']._serialized_start=470
-  _globals['_PASS']._serialized_end=563
-  _globals['_LOGPROBS']._serialized_start=565
-  _globals['_LOGPROBS']._serialized_end=607
-  _globals['_ROLLBACKREQUEST']._serialized_start=609
-  _globals['_ROLLBACKREQUEST']._serialized_end=660
-  _globals['_ROLLBACKRESPONSE']._serialized_start=662
-  _globals['_ROLLBACKRESPONSE']._serialized_end=696
-  _globals['_TARGET']._serialized_start=699
-  _globals['_TARGET']._serialized_end=996
+  _globals['_PASS']._serialized_end=594
+  _globals['_LOGPROBS']._serialized_start=596
+  _globals['_LOGPROBS']._serialized_end=638
+  _globals['_ROLLBACKREQUEST']._serialized_start=640
+  _globals['_ROLLBACKREQUEST']._serialized_end=691
+  _globals['_ROLLBACKRESPONSE']._serialized_start=693
+  _globals['_ROLLBACKRESPONSE']._serialized_end=727
+  _globals['_TARGET']._serialized_start=730
+  _globals['_TARGET']._serialized_end=1027
 # @@protoc_insertion_point(module_scope)

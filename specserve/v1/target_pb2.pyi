@@ -40,18 +40,20 @@ class VerifyResponse(_message.Message):
     def __init__(self, acceptance: _Optional[_Iterable[float]] = ..., corrections: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., total_ms: _Optional[float] = ..., last_pass: _Optional[_Union[Pass, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., overflows: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Pass(_message.Message):
-    __slots__ = ("rows", "sequences", "model_ms", "sampling_ms", "steps")
+    __slots__ = ("rows", "sequences", "model_ms", "sampling_ms", "prefill_rows", "start_ms")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     MODEL_MS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_MS_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    START_MS_FIELD_NUMBER: _ClassVar[int]
     rows: int
     sequences: int
     model_ms: float
     sampling_ms: float
-    steps: int
-    def __init__(self, rows: _Optional[int] = ..., sequences: _Optional[int] = ..., model_ms: _Optional[float] = ..., sampling_ms: _Optional[float] = ..., steps: _Optional[int] = ...) -> None: ...
+    prefill_rows: int
+    start_ms: float
+    def __init__(self, rows: _Optional[int] = ..., sequences: _Optional[int] = ..., model_ms: _Optional[float] = ..., sampling_ms: _Optional[float] = ..., prefill_rows: _Optional[int] = ..., start_ms: _Optional[float] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("tokens", "values")

@@ -94,7 +94,6 @@ def allows(cluster, client):
             favoured = dict.fromkeys(fitting, 1.0) | dict.fromkeys(on_track, 2.0)
             return dict.fromkeys(texts, 0.0) | {tiny.EOS: 0.5} | favoured
 
-        vars(cluster.nodes[0].service.runner).pop("prepare", None)
         script(cluster.nodes[0], logits)
         reply = await client.generate(token_ids=[5], temperature=0, max_tokens=60, **constraint)
         return (reply.text, reply.finish_reason) == (text, "stop")

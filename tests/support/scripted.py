@@ -2,25 +2,30 @@
 
 import torch
 
+from tests.support.engine import path
+
+
+def engine_of(node):
+    return getattr(node.service, "engine", None) or node.service.proposer
+
 
 def script(node, logits_after):
     """Replace a service's logits with `logits_after(tokens)`: a dict of token to logit."""
-    runner = node.service.runner
-    prepare = runner.prepare
+    engine = engine_of(node)
+    sampler, sessions, logits = engine.sampler, engine.sessions, engine.runner.logits
 
-    def scripted(spans, tokens):
-        logits = prepare(spans, tokens)().fill_(-torch.inf)
-        rows = iter(logits)
-        for sequence, _, outputs in spans:
-            for node in range(len(sequence.tree) - outputs, len(sequence.tree)):
+    def scripted(job, spans, *rest):
+        rows = iter(logits[: spans.outputs.sum()].fill_(-torch.inf))
+        for slot, outputs in zip(spans.slots, spans.outputs, strict=True):
+            record = sessions.records[slot]
+            tokens = sessions.tokens[slot, : record["length"]].tolist()
+            for node in range(record["nodes"] - outputs, record["nodes"]):
                 row = next(rows)
-                for token, logit in logits_after(
-                    sequence.tokens + sequence.tree.path(node)
-                ).items():
+                for token, logit in logits_after(tokens + path(record, node)).items():
                     row[token] = logit
-        return logits
+        return type(sampler).sample(sampler, job, spans, *rest)
 
-    runner.prepare = lambda spans, tokens=None: lambda: scripted(spans, tokens)
+    sampler.sample = scripted
 
 
 def recite(node, prompt, output):

@@ -1,23 +1,41 @@
-"""The real planner and proposer, against simulated models. The GPU's costs are assumptions."""
+"""The real loop, planner and draft trees, on simulated models and clocks.
 
+The GPU's costs are assumptions.
+"""
+
+import asyncio
 import functools
 import math
 import random
 from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
+from prometheus_client import CollectorRegistry
 
-from draft_service.order import read_order
-from draft_service.proposer import Proposer
-from orchestrator.speculation.planner import Planner
+from draft_service.proposers.model import ModelProposer
+from draft_service.proposers.step_costs import StepCosts
+from draft_service.service import DraftService
+from draft_service.trees.tables import open_tables
+from orchestrator.fleet.replica import Replica
+from orchestrator.metrics import Metrics
+from orchestrator.profiling import Trace
+from orchestrator.request import Request
+from orchestrator.speculation.loop import Loop
+from orchestrator.speculation.stream import Stream
+from orchestrator.speculation.surroundings import Surroundings
 from specserve import v1
-from specserve.engine.cache.pages import PagePool
-from specserve.engine.cache.sequence import CachedSequence
-from specserve.engine.query import Answer
-from specserve.protocol.tree import Tree
+from specserve.engine.job import Job
+from specserve.engine.sampling.sampler import Samples
+from specserve.engine.scheduler import Spans
+from specserve.engine.sessions import Sessions
+from specserve.protocol import proposals
+from specserve.protocol.decoding import read_decoding
 
 VERIFY_TRIP_MS = 1
 CHUNK_ROWS = 128
+VOCABULARY = 10**9
 
 
 @dataclass(frozen=True)
@@ -26,12 +44,7 @@ class Machine:
     step_ms: float
     row_cost: float  # of one more row in the draft's step, as a share of the step
     trip_ms: float
-    steps_ahead: int = 1
-
-    @property
-    def is_shared(self):
-        """Otherwise the draft reads a prompt while the target does."""
-        return self.steps_ahead == 1
+    is_shared: bool = True  # the two models take turns on the same processors
 
 
 def gpu_ms(rows):
@@ -41,127 +54,162 @@ def gpu_ms(rows):
 STEPPED = Machine(lambda rows: 20 + 107 * math.ceil(rows / 6) + rows, 6, 0.2, 1)  # 6 rows, then 12
 SMOOTH = Machine(lambda rows: max(45 + 0.6 * rows, 3.6 * rows), 2.4, 0.1, 1)
 CROWDED = Machine(lambda rows: max(36 + 0.6 * rows, 25 + 3.6 * rows), 2.7, 0.13, 1)  # Zen 5
-GPU = Machine(gpu_ms, 1.0, 0.003, 0.5, 32)
-FAR_DRAFT = Machine(gpu_ms, 1.0, 0.003, 40, 32)
+GPU = Machine(gpu_ms, 1.0, 0.003, 0.5, is_shared=False)
+ONE_GPU = Machine(gpu_ms, 1.0, 0.003, 0.5)
+FAR_DRAFT = Machine(gpu_ms, 1.0, 0.003, 40, is_shared=False)
 
 
 @functools.cache
-def position(last_token, useless):
-    """The draft's candidates after a token, their scores, and the target's pick."""
+def position(last_token):
+    """The draft's candidates after a token, their scores, and two picks: likely, and unforeseen."""
     rng = random.Random(last_token)
-    *candidates, unforeseen = rng.sample(range(10**9), 9)
+    *candidates, unforeseen = rng.sample(range(VOCABULARY), 9)
     first = rng.betavariate(1.4, 0.5)
     weights = [first, *((1 - first) * 0.45 * 0.55**rank for rank in range(7))]
     pick = rng.choices([*candidates, unforeseen], [*weights, max(0, 1 - sum(weights))])[0]
-    ranked = sorted(zip(np.log(np.array(weights) + 1e-9), candidates, strict=True), reverse=True)
-    return (
-        [token for _, token in ranked],
-        [score for score, _ in ranked],
-        unforeseen if useless else pick,
-    )
+    scores = (math.log(weight + 1e-9) for weight in weights)
+    scores, tokens = zip(*sorted(zip(scores, candidates, strict=True), reverse=True), strict=True)
+    return tokens, scores, (pick, unforeseen)
 
 
-class Stream:
-    def __init__(self, first_token, prompt, length):
-        self.tokens, self.length = [first_token], length
-        self.unread = prompt  # by the draft
-        self.sequence = CachedSequence(PagePool(1, 10**9), lambda *_: None, b"")
+class Clock:
+    ms = 0.0
 
-    @property
-    def remaining(self):
-        return self.length + 1 - len(self.tokens)
+    def perf_counter(self):
+        return self.ms / 1000
+
+    monotonic = perf_counter
+
+
+class Proposer(ModelProposer):
+    def __init__(self, machine):
+        self.machine, self.clock, self.sessions = machine, Clock(), Sessions(2**14, None)
+        self.costs = StepCosts(128 if machine.verify_ms is gpu_ms else 12)
+
+    def update(self, job):
+        self.sessions.update(job)
+
+    def schedule(self, job, room, outputs):
+        records = self.sessions.records[job.slots]
+        rows = records["length"] + records["nodes"] - records["computed"]
+        return Spans(np.arange(job.size), job.slots.copy(), rows, outputs)
+
+    def run(self, job, spans, count):
+        last, records = [], self.sessions.records
+        for slot, outputs in zip(spans.slots, spans.outputs, strict=True):
+            record = records[slot]
+            tokens = [self.sessions.tokens[slot, record["length"] - 1], *record["tree"][: record["nodes"]]]
+            last += map(int, tokens[len(tokens) - outputs :])
+        records["computed"][spans.slots] += spans.rows
+        rows, backlog = spans.rows.sum(), spans.rows - spans.outputs
+        ms = self.machine.step_ms * (1 + self.machine.row_cost * (rows - 1))
+        self.clock.ms += ms
+        prefill = backlog[(backlog > 8) | (spans.outputs == 0)].sum()
+        job.passes.append((0, v1.Pass(rows=rows, model_ms=ms, prefill_rows=prefill)))
+        tokens = np.array([position(token)[0] for token in last], np.int64).reshape(-1, 8)
+        scores = np.array([position(token)[1] for token in last], np.float32).reshape(-1, 8)
+        return Samples(tokens, scores, scores, None, None)
 
 
 class Simulation:
-    """Requests move in step: all wait for the draft, and then share one pass of the target."""
-
     def __init__(self, machine, useless=False, noise=0.0, seed=0, cached=False):
-        """With `cached`, the target has read the prompts before, and the draft has not."""
+        """With `cached`, the target has computed the prompts before, and the draft has not."""
         self.machine, self.useless, self.noise, self.cached = machine, useless, noise, cached
-        self.planner, self.proposer = Planner(), Proposer(machine.steps_ahead)
-        self.rng, self.sizes = random.Random(seed), []
+        self.rng, self.clock, self.sizes, self._held = random.Random(seed), Clock(), [], {}
+        self.stall_ms = 0  # of the draft's next answer
+        self._draft = object.__new__(DraftService)
+        self._draft.proposer = proposer = Proposer(machine)
+        self._draft.sessions, self._draft.tables = proposer.sessions, open_tables(proposer.sessions)
 
-    def speedup(self, load=1, length=2500, prompt=0, requests=None, gamma=None):
+        target = self._replica("Target", "one", self._verify, v1.VerifyBatchRequest)
+        where = "one" if machine.is_shared else "two"
+        draft = self._replica("Draft", where, self._propose, v1.ProposeBatchRequest)
+        fleet = SimpleNamespace(drafts_for=lambda _: [draft], check_open=lambda: None)
+        around = Surroundings(fleet, Metrics(CollectorRegistry()), Trace(None))
+        self.loop = Loop(target, SimpleNamespace(fingerprint=""), around)
+        self.loop.planner.should_split = lambda *_: False  # one clock cannot show an overlap
+
+    def speedup(self, load=1, length=2500, prompt=1, requests=None, gamma=None, certain=False):
         """Over plain decoding. `load` clients start at once, and send `requests` between them."""
-        work = (load, length, prompt, requests or load)
-        plain = Simulation(self.machine, cached=self.cached)
-        return plain._time(*work, gamma=0) / self._time(*work, gamma)
+        work = (load, length, prompt, requests or load, certain)
+        return _plain_ms(self.machine, self.cached, *work) / self.time(*work, gamma)
 
-    def _time(self, load, length, prompt, requests, gamma):
-        streams, elapsed = [], 0.0
-        while streams or requests:
-            arrivals = min(load - len(streams), requests)
-            requests -= arrivals
-            rows = arrivals * (1 if self.cached else prompt)
-            for start in range(0, rows, CHUNK_ROWS):
-                elapsed += self._verify(min(rows - start, CHUNK_ROWS), requests=1)
-            unread = prompt * self.machine.is_shared
-            streams += [Stream(self.rng.randrange(10**9), unread, length) for _ in range(arrivals)]
-            elapsed += self._round(streams, gamma)
-            streams = [stream for stream in streams if stream.remaining > 0]
-        return elapsed
+    def time(self, load, length, prompt, requests, certain, gamma):
+        decoding = v1.Decoding(prompt_length=prompt, end_token_ids=[] if certain else [0])
+        settings = (length, [], gamma, None, False, read_decoding(decoding, VOCABULARY), decoding)
+        opening = v1.Opening(decoding=decoding, is_planned=gamma is None)
+        numbers, started = iter(range(requests)), self.clock.ms
 
-    def _round(self, streams, gamma):
-        load, planner = len(streams), self.planner
-        planned = streams if gamma is None else []
-        trip_ms = 0 if self.machine.is_shared else self.machine.trip_ms  # seen as it read a prompt
-        plans = {s: planner.plan(load, s.unread, s.remaining, trip_ms) for s in planned}
-        drafting = [stream for stream in streams if gamma or plans.get(stream)]
-        drafts = {s: self._propose(s, gamma, plans.get(s), len(drafting)) for s in drafting}
-        row_ms = self.machine.step_ms * self.machine.row_cost
-        catch_up_ms = sum(stream.unread * row_ms for stream in drafting)
-        verify_ms = self._verify(load + sum(len(tree) for tree, _ in drafts.values()), load)
+        async def client():
+            for _ in numbers:
+                request = Request(self.rng.sample(range(VOCABULARY), prompt), *settings)
+                stream = Stream(request, None, opening)
 
-        for stream in streams:
-            tree, draft_ms = drafts.get(stream, (Tree(), 0.0))
-            new = [position(stream.tokens[-1], self.useless)[2]]
-            while len(tree.follow(new)) == len(new):
-                new.append(position(new[-1], self.useless)[2])
-            stream.tokens += new
-            self.sizes.append(len(tree))
-            if plans.get(stream):
-                planner.observe_catch_up(stream.unread, catch_up_ms)
-                planner.observe_speculation(load, len(tree), len(new), draft_ms)
-            elif planned:
-                planner.observe_plain(load)
-            stream.unread = 0 if stream in drafts else stream.unread + 1
-        return catch_up_ms + max((ms for _, ms in drafts.values()), default=0) + verify_ms
+                def add(*_, stream=stream):
+                    is_last = len(stream.tokens) >= stream.final_length
+                    return SimpleNamespace(finish_reason=is_last, token_ids=())
 
-    def _verify(self, rows, requests):
-        true_ms = self.machine.verify_ms(rows)
-        seen_ms = true_ms * (1 + (self.noise + 1e-4) * self.rng.expovariate(1))
-        verdict = v1.VerifyResponse(
-            last_pass=v1.Pass(rows=rows, model_ms=seen_ms), total_ms=seen_ms
-        )
-        for _ in range(requests):
-            self.planner.observe_verify(verdict, seen_ms + VERIFY_TRIP_MS)
-        return true_ms + VERIFY_TRIP_MS
+                stream.output = SimpleNamespace(add=add)
+                self.loop.join(stream)
+                while not (await stream.get()).finish_reason:
+                    pass
 
-    def _propose(self, stream, gamma, prices, crowd):
-        """A proposal and its time, in steps that `crowd` requests share."""
-        machine, sequence = self.machine, stream.sequence
-        sequence.extend(stream.tokens[len(sequence.tokens) :])
-        request = v1.ProposeRequest(gamma=gamma or 32, prices=prices)
-        program = self.proposer.propose(sequence, read_order(request, 10**9, 10**9))
-        answer, elapsed = None, machine.trip_ms
-        try:
-            while True:
-                query = program.send(answer)
-                answer, steps = self._answer(sequence, query), 1 + query.further_steps
-                ms = steps * machine.step_ms * (1 + machine.row_cost * (crowd * query.rows - 1))
-                answer.last_pass = v1.Pass(rows=query.rows, sequences=1, steps=steps, model_ms=ms)
-                elapsed += ms
-        except StopIteration as finished:
-            return Tree(finished.value.proposal.tokens, finished.value.proposal.parents), elapsed
+        async def clients():
+            await asyncio.gather(*(client() for _ in range(load)))
 
-    def _answer(self, sequence, query):
-        answer, read = Answer(), [sequence.tokens[-1], *sequence.tree.tokens][-query.rows :]
-        for row in range(query.rows + query.further_steps):
-            if row >= query.rows:
-                sequence.tree.add(answer.tokens[-1][0], len(sequence.tree) - 1)
-                read.append(answer.tokens[-1][0])
-            tokens, scores, _ = position(read[row], self.useless)
-            answer.tokens.append(tokens)
-            answer.scores.append(scores)
-            answer.probabilities.append([0] * len(tokens))
-        return answer
+        with (
+            mock.patch("orchestrator.speculation.drafting.time", self.clock),
+            mock.patch("orchestrator.fleet.sessions.time", self.clock),
+            mock.patch("draft_service.proposers.model.time", self._draft.proposer.clock),
+        ):
+            asyncio.run(clients())
+        return self.clock.ms - started
+
+    def _replica(self, service, hardware, serve, kind):
+        async def call_batch(request, timeout):
+            await asyncio.sleep(0)
+            return serve(request)
+
+        with mock.patch("orchestrator.fleet.replica.Link"):
+            replica = Replica(service, "", "", None)
+        replica.link = SimpleNamespace(call_batch=call_batch, takes_batches=True, new_batch=kind)
+        replica.info = v1.ModelInfoResponse(hardware_id=hardware, context_length=2**14)
+        return replica
+
+    def _verify(self, request):
+        batch, response, tokens = request.batch, v1.VerifyBatchResponse(), iter(request.batch.tokens)
+        rows = prefill = 0
+        given = proposals.unpack(request.proposals)
+        for session, keep, count, proposal in zip(batch.sessions, batch.keeps, batch.counts, given, strict=True):
+            *_, self._held[session] = self._held.get(session), *(next(tokens) for _ in range(count))
+            lasts = (self._held[session], *proposal.tokens)
+            response.corrections.extend(position(token)[2][self.useless] for token in lasts)
+            response.cached_tokens.append(0)
+            rows, prefill = rows + len(lasts), prefill + (0 if keep or self.cached else count - 1)
+            self.sizes.append(len(proposal.tokens))
+        while rows:
+            chunk, prefill = min(prefill, CHUNK_ROWS), prefill - min(prefill, CHUNK_ROWS)
+            size, rows = (chunk, rows) if prefill else (chunk + rows, 0)
+            self.clock.ms += (ms := self.machine.verify_ms(size))
+            seen_ms = ms * (1 + (self.noise + 1e-4) * self.rng.expovariate(1))
+            response.outcome.passes.add(rows=size, sequences=len(given), model_ms=seen_ms, prefill_rows=chunk)
+            response.outcome.total_ms += ms
+        self.clock.ms += VERIFY_TRIP_MS * bool(given)
+        return response
+
+    def _propose(self, request):
+        call, clock = self._draft._call(None, request, None), self._draft.proposer.clock
+        call.arrived, started = clock.perf_counter(), clock.ms
+        (response,) = self._draft.serve(Job([call]))
+        response.outcome.total_ms = ms = clock.ms - started
+        is_waited_for = any(request.gammas) and not request.HasField("pending")
+        if is_waited_for or (self.machine.is_shared and request.gammas):
+            self.clock.ms, self.stall_ms = self.clock.ms + ms + self.machine.trip_ms + self.stall_ms, 0
+        else:  # so that the trip shows, though the clock stands still
+            response.outcome.total_ms = -self.machine.trip_ms
+        return response
+
+
+@functools.cache
+def _plain_ms(machine, cached, *work):
+    return Simulation(machine, cached=cached).time(*work, gamma=0)

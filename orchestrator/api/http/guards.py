@@ -40,7 +40,7 @@ def identify(request: Request, access: Access, is_local: bool) -> bytes:
         if is_foreign or is_rebound:
             reason = "without --api-key, only this server's own pages and address may use it"
             raise HTTPException(HTTPStatus.FORBIDDEN, reason)
-    return access.identify(request.headers.get("authorization"))
+    return access.identify(request.headers.get("authorization"), request.state.certificate)
 
 
 async def read_body(request: Request) -> bytes:

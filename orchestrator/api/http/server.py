@@ -6,9 +6,11 @@ import logging
 import socket
 import ssl
 from contextlib import AbstractContextManager
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from specserve.rpc.channel import join_address
 from specserve.rpc.security import Tls
@@ -22,6 +24,15 @@ class _Uvicorn(uvicorn.Server):
         return contextlib.nullcontext()  # the orchestrator decides when to stop
 
 
+class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """uvicorn would not tell the app of the client's certificate."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        tls = transport.get_extra_info("ssl_object")
+        self.app_state = {"certificate": tls.getpeercert(binary_form=True) if tls else None}
+
+
 class HttpServer:
     def __init__(self, app: FastAPI, host: str, port: int, tls: Tls) -> None:
         self._socket = listen(host, port)
@@ -33,6 +44,7 @@ class HttpServer:
             log_config=None,
             access_log=False,
             lifespan="off",
+            http=_Connection,
             ws="none",
             timeout_keep_alive=75,  # longer than the load balancers in front
             timeout_graceful_shutdown=1,

@@ -76,7 +76,6 @@ class Ops(Protocol):
     max_rows: int  # most rows in a pass
     cheap_rows: int  # a pass this small mostly waits for the weights, so more rows cost little
     chunk_rows: int  # most rows of prompts in a pass
-    steps_ahead: int  # draft steps worth queueing before the host looks at their results
     passes_in_flight: int  # above 1 where the host can prepare a pass while the device runs one
     shapes: Sequence[Shape]  # all that `pad` gives, if recording one is too slow for a request
     ranking_rows: Sequence[int]  # the same for `pad_ranking`

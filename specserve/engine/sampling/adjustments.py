@@ -1,70 +1,110 @@
-"""Changes to a row's logits that come before sampling. Each row has its own history."""
+"""Biases and penalties, for all rows at once. Each row has its own history.
+
+`rows` holds the slot of each row of the logits, and the node that it follows.
+"""
+
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from specserve.engine.compiling import compiled
 from specserve.engine.kernels.ops import Ops
-from specserve.grammar import Grammars, GrammarState
-from specserve.protocol.decoding import Decoding
+from specserve.engine.sessions import Sessions
 
 
 def to_device(ops: Ops, array: np.ndarray) -> Tensor:
     out = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device=ops.device)
-    ops.upload(array, out)
+    ops.upload(np.ascontiguousarray(array), out)
     return out
 
 
-def needs_adjusting(decoding: Decoding, length: int) -> bool:
-    too_short = length - decoding.prompt_length < decoding.min_tokens
-    return bool(decoding.follows_history or decoding.logit_bias or too_short)
+def add_biases(ops: Ops, sessions: Sessions, rows: np.ndarray, logits: Tensor) -> None:
+    """`logit_bias`, and -inf for the end tokens of an output that is still too short."""
+    records, (slots, nodes) = sessions.records, rows.T
+    lengths = records["length"][slots] + np.where(nodes < 0, 0, records["depths"][slots, nodes])
+    is_short = lengths - records["prompt_length"][slots] < records["min_tokens"][slots]
+    (chosen,) = (is_short | records["has_bias"][slots]).nonzero()
+    pairs = zip(slots[chosen].tolist(), is_short[chosen].tolist(), strict=True)
+    if parts := [_biases(sessions, slot, logits.shape[1])[short] for slot, short in pairs]:
+        starts = np.repeat(chosen * logits.stride(0), [len(tokens) for tokens, _ in parts])
+        tokens, values = map(np.concatenate, zip(*parts, strict=True))
+        _flat(logits).index_add_(0, to_device(ops, starts + tokens), to_device(ops, values))
 
 
-class Adjustments:
-    """The bias, penalties, minimum length and grammar of one session."""
+def penalise(ops: Ops, sessions: Sessions, rows: np.ndarray, logits: Tensor) -> None:
+    width, stride = logits.shape[1], logits.stride(0)
+    places, terms = _penalties(sessions.records, sessions.tokens, rows, width, stride)
+    seen, (penalty, offset), flat = to_device(ops, places), to_device(ops, terms), _flat(logits)
+    values = flat.index_select(0, seen)
+    flat.index_copy_(0, seen, torch.where(values > 0, values / penalty, values * penalty) - offset)
 
-    def __init__(self, ops: Ops, grammars: Grammars, decoding: Decoding, width: int) -> None:
-        self._ops, self._decoding, self._width = ops, decoding, width
-        constraint = decoding.constraint
-        self._grammar = GrammarState(grammars, constraint) if constraint else None
-        self._bias = self._sparse(decoding.logit_bias)
-        self._ends, _ = self._sparse(dict.fromkeys(decoding.end_tokens, 0))
-        self._counts: dict[int, float] = {}  # in the output; 0 for a token only in the prompt
-        self._counted = 0
 
-    def apply(self, logits: Tensor, tokens: list[int], guesses: list[int]) -> None:
-        """Adjust, in place, the logits that follow `tokens + guesses`."""
-        decoding = self._decoding
-        if decoding.logit_bias:
-            logits.index_add_(0, *self._bias)
-        if decoding.penalises:
-            self._penalise(logits, tokens, guesses)
-        if len(tokens) + len(guesses) - decoding.prompt_length < decoding.min_tokens:
-            logits.index_fill_(0, self._ends, -torch.inf)
-        if self._grammar:
-            allowed = self._grammar.allowed(tokens[decoding.prompt_length :], guesses)
-            if allowed is not None:
-                banned = np.frombuffer(allowed, dtype=np.uint8)[: self._width] == 0
-                logits.masked_fill_(to_device(self._ops, banned), -torch.inf)
+def _flat(logits: Tensor) -> Tensor:
+    return logits.as_strided((len(logits) * logits.stride(0),), (1,))
 
-    def _penalise(self, logits: Tensor, tokens: list[int], guesses: list[int]) -> None:
-        decoding = self._decoding
-        for position in range(self._counted, len(tokens)):
-            in_output = position >= decoding.prompt_length
-            self._counts[tokens[position]] = self._counts.get(tokens[position], 0) + in_output
-        self._counted = len(tokens)
-        history = self._counts.copy()
-        for token in guesses:
-            history[token] = history.get(token, 0) + 1
 
-        seen, counts = self._sparse(history)
-        values, penalty = logits[seen], decoding.repetition_penalty
-        values = torch.where(values > 0, values / penalty, values * penalty)
-        values -= counts * decoding.frequency_penalty + (counts > 0) * decoding.presence_penalty
-        logits[seen] = values
+def _biases(sessions: Sessions, slot: int, width: int) -> Any:
+    """Tokens and values: as usual, and while the output is too short."""
 
-    def _sparse(self, values: dict[int, float]) -> tuple[Tensor, Tensor]:
-        tokens = np.fromiter(values, dtype=np.int64, count=len(values))
-        numbers = np.fromiter(values.values(), dtype=np.float32, count=len(values))
-        known = tokens < self._width  # a draft's output layer may be narrower than the target's
-        return to_device(self._ops, tokens[known]), to_device(self._ops, numbers[known])
+    def sparse(values: dict[int, float]) -> tuple[np.ndarray, np.ndarray]:
+        tokens = np.fromiter(values, np.int64)
+        known = tokens < width  # a draft's output layer may be narrower than the target's
+        return tokens[known], np.fromiter(values.values(), np.float32)[known]
+
+    session = sessions.by_slot[slot]
+    if session.bias is None:
+        bias, ends = session.decoding.logit_bias, session.decoding.end_tokens
+        session.bias = sparse(bias), sparse(bias | dict.fromkeys(ends, -np.inf))
+    return session.bias
+
+
+@compiled
+def _penalties(records: Any, tokens: Any, rows: Any, width: int, stride: int) -> Any:
+    """Each token in a row's history: its place in the logits, what scales it, and what it loses."""
+    most = 0
+    for row in range(len(rows)):
+        session = records[rows[row, 0]]
+        most += session.penalises * min(width, session.length + session.nodes)
+    places, terms = np.empty(most, np.int64), np.empty((2, most), np.float32)
+    counts = np.zeros(width, np.int32)  # 0: not seen; otherwise 1 more than its count in the output
+    seen, distinct, used = np.empty(width, np.int64), 0, 0
+
+    for row in range(len(rows)):
+        slot, node = rows[row, 0], rows[row, 1]
+        session = records[slot]
+        if not session.penalises:
+            continue
+        if row == 0 or slot != rows[row - 1, 0]:
+            for index in range(distinct):
+                counts[seen[index]] = 0
+            distinct = 0
+            start = 0 if session.repetition_penalty != 1 else session.prompt_length
+            for position in range(start, session.length):
+                token = np.int64(tokens[slot, position])
+                if token < width:
+                    if not counts[token]:
+                        seen[distinct], counts[token], distinct = token, 1, distinct + 1
+                    counts[token] += position >= session.prompt_length
+
+        total, ancestor = distinct, node
+        while ancestor >= 0:
+            token = np.int64(session.tree[ancestor])
+            if token < width:
+                if not counts[token]:
+                    seen[total], counts[token], total = token, 1, total + 1
+                counts[token] += 1
+            ancestor = session.parents[ancestor]
+        for token in seen[:total]:
+            count = np.float32(counts[token] - 1)
+            presence = session.presence_penalty if count else np.float32(0)
+            places[used], terms[0, used] = row * stride + token, session.repetition_penalty
+            terms[1, used], used = count * session.frequency_penalty + presence, used + 1
+        while node >= 0:  # take the row's own draft tokens out again
+            if session.tree[node] < width:
+                counts[session.tree[node]] -= 1
+            node = session.parents[node]
+        for token in seen[distinct:total]:
+            counts[token] = 0
+    return places[:used], terms[:, :used]

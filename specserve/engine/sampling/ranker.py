@@ -1,6 +1,7 @@
 """Runs the `rank` op on the logits of a pass, from fixed buffers so that it can be replayed."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,28 +11,32 @@ from torch import Tensor
 from specserve.engine.kernels.ops import Filters, Ops, Ranking
 from specserve.protocol import limits
 
-Settings = tuple[float, int, float, float]  # temperature, top-k, top-p, min-p
-_GREEDY = (0, 0, 1, 0)
+CANDIDATES = 8  # of a draft model's best tokens, at each node
 
 
 class Ranker:
     def __init__(self, ops: Ops, logits: Tensor) -> None:
         self._ops, self._logits = ops, logits
         rows, entries = len(logits), len(logits) * limits.MAX_SUPPORT
+        # The caller fills these in, as `Filters` describes.
+        self.settings, self.keys = np.zeros((rows, 4), np.float32), np.zeros(rows, np.int64)
         self._settings = logits.new_zeros((rows, 4))
         self._keys = logits.new_zeros(rows, dtype=torch.int64)
         self._tokens = logits.new_zeros(entries, dtype=torch.int64)
         self._floats = logits.new_zeros((3, entries))
-        self._prepared = functools.lru_cache(256)(self._prepare)
+        self._prepared = functools.lru_cache(512)(self._prepare)
 
-    def rank(self, settings: Sequence[Settings], keys: Sequence[int], count: int) -> Ranking:
-        """The best `count` tokens of the first rows. The next call overwrites the result."""
-        rows = self._ops.pad_ranking(len(keys))
-        spare = rows - len(keys)
-        truncates = any(top_k or top_p < 1 for _, top_k, top_p, _ in settings)
-        filters, ranking, replay = self._prepared(rows, count, truncates)
-        self._ops.upload(np.array([*settings, *[_GREEDY] * spare], np.float32), filters.settings)
-        self._ops.upload(np.array([*keys, *[0] * spare], np.int64), filters.keys)
+    def capture_all(self, counts: Sequence[int]) -> None:
+        for variant in itertools.product(self._ops.ranking_rows, counts, (False, True)):
+            self._prepared(*variant)
+
+    def rank(self, rows: int, count: int, truncates: bool) -> Ranking:
+        """The best `count` tokens of at least the first `rows`. The next call overwrites them."""
+        if (padded := self._ops.pad_ranking(max(1, rows))) > rows:
+            self.settings[rows:padded] = (0, 0, 1, 0)
+        filters, ranking, replay = self._prepared(padded, count, truncates)
+        self._ops.upload(self.settings[:padded], filters.settings)
+        self._ops.upload(self.keys[:padded], filters.keys)
         replay()
         return ranking
 

@@ -1,156 +1,143 @@
-"""Turns the logits of a pass into answers. It queues work on the device, and waits only once."""
+"""Turns the logits of a pass into samples. Its launches do not grow with the batch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from specserve.engine.cache.sequence import CachedSequence
-from specserve.engine.kernels.ops import Ops, Ranking
-from specserve.engine.query import Answer, Query, Residual
-from specserve.engine.sampling.adjustments import Adjustments, needs_adjusting, to_device
-from specserve.engine.sampling.ranker import Ranker, Settings
+from specserve.engine.compiling import compiled, helper
+from specserve.engine.job import Job
+from specserve.engine.kernels.ops import Ops
+from specserve.engine.sampling import adjustments, residuals
+from specserve.engine.sampling.logprobs import Logprobs
+from specserve.engine.sampling.masks import GrammarMasks
+from specserve.engine.sampling.ranker import CANDIDATES, Ranker
+from specserve.engine.scheduler import Spans
+from specserve.engine.sessions import Sessions
 from specserve.grammar import Grammars
-from specserve.protocol import limits, noise
-from specserve.protocol.noise import Stream
+from specserve.protocol import noise
+from specserve.protocol.limits import MAX_SUPPORT, MAX_TREE_NODES
+from specserve.protocol.logprobs import LOGPROBS
+
+_TRUNCATES, _BIASES, _PENALISES, _MASKS, _REPORTS = 1, 2, 4, 8, 16
+_GOLDEN, _MIX_1, _MIX_2 = (np.uint64(x) for x in (noise.GOLDEN, noise.MIX_1, noise.MIX_2))
+_SHARED, _DRAFT, _STREAMS = int(noise.Stream.SHARED), int(noise.Stream.DRAFT), len(noise.Stream)
 
 
-@dataclass
-class Draw:
-    """A query's answer while it is being worked out."""
+class Samples(NamedTuple):
+    """A row for each output. The first three are as in `Ranking`."""
 
-    sequence: CachedSequence
-    query: Query
-    rankings: list[tuple[Ranking, slice]] = field(default_factory=list)  # its rows, step by step
-    residuals: tuple[Tensor, ...] = ()  # p of each guess, corrections
-    logprobs: tuple[Tensor, ...] = ()  # tokens, values
-    error: Exception | None = None
+    tokens: np.ndarray
+    scores: np.ndarray
+    probabilities: np.ndarray
+    acceptance: np.ndarray | None  # if there was a q; the first token is then the correction
+    logprobs: np.ndarray | None  # if any session asks for them
 
-    @property
-    def nodes(self) -> range:
-        """The nodes that the next step samples after. -1 is the sequence's last token."""
-        end = len(self.sequence.tree)
-        return range(end - (1 if self.rankings else self.query.rows), end)
+    @staticmethod
+    def join(parts: "list[Samples]") -> "Samples":
+        if len(parts) == 1:
+            return parts[0]
+
+        def column(index: int, dtype: Any) -> Any:
+            if all(part[index] is None for part in parts):
+                return None
+            return np.concatenate(
+                [np.zeros(len(p.tokens), dtype) if p[index] is None else p[index] for p in parts]
+            )
+
+        return Samples(*map(column, range(5), (None, None, None, np.float32, LOGPROBS)))
 
 
 class Sampler:
-    def __init__(self, ops: Ops, grammars: Grammars, logits: Tensor) -> None:
-        self._ops, self._grammars, self._logits = ops, grammars, logits
+    def __init__(
+        self, ops: Ops, sessions: Sessions, grammars: Grammars, logits: Tensor, is_draft: bool
+    ) -> None:
+        self._ops, self._sessions, self._logits, self._is_draft = ops, sessions, logits, is_draft
         self._ranker = Ranker(ops, logits)
+        self.masks = GrammarMasks(ops, sessions, grammars, logits)
+        self._rows = np.zeros((ops.max_rows, 2), np.int64)
 
-    def sample(self, draws: Sequence[Draw]) -> None:
-        """The logits hold the rows of each draw in turn."""
-        logits = self._logits
-        settings: list[Settings] = []
-        keys: list[int] = []
-        shares, raw = [], {}
-        for index, draw in enumerate(draws):
-            decoding, nodes = draw.query.decoding, draw.nodes
-            rows = slice(len(keys), len(keys) + len(nodes))
-            shares.append(rows)
-            keys += self._keys(draw)
-            filters = (decoding.temperature, decoding.top_k, decoding.top_p, decoding.min_p)
-            settings += [filters] * len(nodes)
-            if draw.query.logprobs is not None:
-                raw[index] = logits[rows].log_softmax(dim=-1)
-            if needs_adjusting(decoding, len(draw.sequence.tokens)):
-                self._adjust(logits[rows], draw)
+    def warm_up(self) -> None:
+        self._ranker.capture_all((CANDIDATES, MAX_SUPPORT) if self._is_draft else (1,))
+        self.masks.warm_up()
 
-        ranking = self._ranker.rank(settings, keys, max(draw.query.candidates for draw in draws))
-        if any(draw.query.further_steps or draw.query.guesses for draw in draws):
-            ranking = Ranking(*map(torch.clone, ranking))  # the ranker will run again
-        for draw, rows in zip(draws, shares, strict=True):
-            draw.rankings.append((ranking, rows))
-        if chains := [draw for draw in draws if draw.query.guesses]:
-            self._sample_residuals(chains, keys)
-        for index, logprobs in raw.items():
-            self._pick_logprobs(logprobs, draws[index])
+    def sample(
+        self, job: Job, spans: Spans, count: int, q: np.ndarray | None
+    ) -> tuple[list[Tensor], Callable[[list[np.ndarray]], Samples]]:
+        """The tensors to download, and a function that makes samples of them."""
+        ops, logits, sessions, ranker = self._ops, self._logits, self._sessions, self._ranker
+        size, needs = _describe(
+            *(sessions.records, spans.slots, spans.outputs, self._is_draft),
+            *(self._rows, ranker.settings, ranker.keys),
+        )
+        rows = self._rows[:size]
+        logprobs = Logprobs(ops, sessions.records, rows, logits) if needs & _REPORTS else None
+        if needs & _BIASES:
+            adjustments.add_biases(ops, sessions, rows, logits)
+        if needs & _PENALISES:
+            adjustments.penalise(ops, sessions, rows, logits)
+        if needs & _MASKS:
+            self.masks.apply(job, spans)
 
-    def collect(self, draws: Sequence[Draw]) -> list[Answer]:
-        wanted = [tensor for draw in draws for tensor in (*draw.residuals, *draw.logprobs)]
-        wanted += [t for draw in draws for ranking, _ in draw.rankings for t in ranking[:3]]
-        tensors = {id(tensor): tensor for tensor in wanted}
-        host = dict(zip(tensors, self._ops.download([*tensors.values()])(), strict=True))
+        ranking = ranker.rank(size, count, bool(needs & _TRUNCATES))
+        tensors = list(ranking[:3])
+        if q is not None:
+            q = q[:size]
+            tensors = residuals.correct(ops, ranker, logits, ranking, q)
+        if logprobs:
+            tensors += logprobs.pick(tensors[0])
 
-        answers = []
-        for draw in draws:
-            answer, count = Answer(), draw.query.candidates
-            for ranking, rows in draw.rankings:
-                answer.tokens += host[id(ranking.tokens)][rows, :count].tolist()
-                answer.scores += host[id(ranking.scores)][rows, :count].tolist()
-                answer.probabilities += host[id(ranking.probabilities)][rows, :count].tolist()
-            if draw.residuals:
-                columns = (host[id(tensor)].tolist() for tensor in draw.residuals)
-                answer.residuals = [*map(Residual, *columns)]
-            if draw.logprobs:
-                tokens, values = (host[id(tensor)].tolist() for tensor in draw.logprobs)
-                answer.logprobs = [*map(dict, map(zip, tokens, values))]
-            answers.append(answer)
-        return answers
+        def read(arrays: list[np.ndarray]) -> Samples:
+            return Samples(
+                *(arrays[0][:size], arrays[1][:size], arrays[2][:size]),
+                acceptance=None if q is None else residuals.acceptance(q, arrays[3]),
+                logprobs=logprobs.read(arrays) if logprobs else None,
+            )
 
-    def _keys(self, draw: Draw) -> list[int]:
-        decoding, stream, tree = draw.query.decoding, draw.query.stream, draw.sequence.tree
-        if not decoding.temperature:
-            return [0] * len(draw.nodes)
-        start = len(draw.sequence.tokens)
-        if stream == Stream.DRAFT:  # fresh noise each round: discarded guesses have used theirs
-            start *= limits.MAX_TREE_NODES + 1
-        return [noise.key(decoding.seed, start + tree.depth(node), stream) for node in draw.nodes]
+        return tensors, read
 
-    def _adjust(self, logits: Tensor, draw: Draw) -> None:
-        sequence = draw.sequence
-        arguments = (self._ops, self._grammars, draw.query.decoding, logits.shape[1])
-        try:
-            adjustments = sequence.derived(Adjustments, *arguments)
-            for row, node in zip(logits, draw.nodes, strict=True):
-                adjustments.apply(row, sequence.tokens, sequence.tree.path(node))
-        except Exception as error:  # such as a grammar too complex: only this call fails
-            draw.error = error
 
-    def _sample_residuals(self, draws: Sequence[Draw], keys: list[int]) -> None:
-        """The p/q rules' correction at each guess of a chain: a sample of max(0, p - q)."""
-        guessed_p = [self._subtract_guesses(draw) for draw in draws]
-        drawn = self._ranker.rank([(1, 0, 1, 0)] * len(keys), keys, 1)
-        for draw, p in zip(draws, guessed_p, strict=True):
-            ranking, rows = draw.rankings[0]
-            rows = slice(rows.start, rows.stop - 1)
-            # Nothing is left only where p = q, so that a rejection can come only from rounding.
-            is_left = drawn.scores[rows, 0] > -torch.inf
-            corrections = torch.where(is_left, drawn.tokens[rows, 0], ranking.tokens[rows, 0])
-            draw.residuals = (p, corrections)
+@helper
+def _mix(x: Any) -> Any:
+    x = (x ^ x >> np.uint64(30)) * _MIX_1
+    x = (x ^ x >> np.uint64(27)) * _MIX_2
+    return x ^ x >> np.uint64(31)
 
-    def _subtract_guesses(self, draw: Draw) -> Tensor:
-        """Turn the logits before each guess into log max(0, p - q). Return p of the guesses."""
-        (ranking, rows), guesses = draw.rankings[0], draw.query.guesses
-        rows = slice(rows.start, rows.stop - 1)
-        log_p, temperature = self._logits[rows], draw.query.decoding.temperature
-        if temperature:
-            floor, peak, total = ranking.normalisers[rows].unsqueeze(-1).unbind(1)
-            log_p.masked_fill_(log_p < floor, -torch.inf)
-            log_p.sub_(peak).div_(temperature).sub_(total.log())
-        else:
-            log_p.fill_(-torch.inf).scatter_(1, ranking.tokens[rows, :1], 0.0)
 
-        # Repeating a distribution's entries to a common length changes nothing below.
-        support = [np.resize(q.tokens, limits.MAX_SUPPORT) for q in guesses]
-        q_values = [np.resize(q.probabilities, limits.MAX_SUPPORT) for q in guesses]
-        tokens = to_device(self._ops, np.array(support, np.int64))
-        q = to_device(self._ops, np.array(q_values, np.float32))
-        guessed = to_device(self._ops, np.array(draw.sequence.tree.tokens, np.int64))
-        p_of_guesses = log_p.gather(1, guessed[:, None]).exp()[:, 0]
-        log_p.scatter_(1, tokens, (log_p.gather(1, tokens).exp() - q).clamp(min=0).log())
-        return p_of_guesses
+@helper
+def _key(seed: Any, position: int, stream: int) -> Any:
+    """`noise.key`, in words that wrap around."""
+    step = np.uint64(position * _STREAMS + stream) * _GOLDEN
+    return np.int64(_mix(_mix(seed + _GOLDEN) + step) >> np.uint64(1))
 
-    def _pick_logprobs(self, logprobs: Tensor, draw: Draw) -> None:
-        """Keep the likeliest tokens of each row, and every token that a rule could emit there."""
-        ranking, rows = draw.rankings[0]
-        picks = ranking.tokens[rows, :1]
-        count = min(draw.query.logprobs or 0, logprobs.shape[1])
-        others = to_device(self._ops, np.array(draw.sequence.tree.tokens, np.int64))
-        if draw.residuals:
-            others = torch.cat([others, draw.residuals[1]])
-        columns = [logprobs.topk(count).indices, picks, others.expand(len(picks), -1)]
-        tokens = torch.cat(columns, dim=1)
-        draw.logprobs = (tokens, logprobs.gather(1, tokens))
+
+@compiled
+def _describe(
+    records: Any, slots: Any, outputs: Any, is_draft: bool, rows: Any, settings: Any, keys: Any
+) -> Any:
+    """For each output: its slot and the node that it follows, its filters, and its noise."""
+    row = needs = 0
+    for entry, slot in enumerate(slots):
+        session = records[slot]
+        start, stream, top_k = session.length + session.skipped, _SHARED, session.top_k
+        if is_draft and not session.is_coupled:
+            # Fresh noise each round: discarded draft tokens have used theirs.
+            start, stream = start * (MAX_TREE_NODES + 1), _DRAFT
+            # q is cut to what can be sent. One more candidate shows whether ties let others in.
+            top_k = min(top_k if top_k else MAX_SUPPORT, MAX_SUPPORT - 1)
+        for node in range(session.nodes - outputs[entry], session.nodes):
+            rows[row, 0], rows[row, 1] = slot, node
+            settings[row, 0], settings[row, 1] = session.temperature, top_k
+            settings[row, 2], settings[row, 3] = session.top_p, session.min_p
+            keys[row] = _key(
+                session.seed, start + (session.depths[node] if node >= 0 else 0), stream
+            )
+            row += 1
+        if outputs[entry]:
+            is_short = session.length - session.prompt_length < session.min_tokens
+            needs |= _TRUNCATES * (session.temperature > 0 and (top_k > 0 or session.top_p < 1))
+            needs |= _BIASES * (session.has_bias or is_short) | _PENALISES * session.penalises
+            needs |= _MASKS * session.has_grammar
+            needs |= _REPORTS * (session.logprobs >= 0 and not is_draft)
+    return row, needs

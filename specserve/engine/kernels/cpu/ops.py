@@ -54,7 +54,6 @@ class CpuOps:
     max_rows = 288
     cheap_rows = 2 * TILE_ROWS
     chunk_rows = 144
-    steps_ahead = 1
     passes_in_flight = 1
     shapes: Sequence[Shape] = ()
     ranking_rows: Sequence[int] = ()

@@ -1,0 +1,91 @@
+"""A draft that runs a model. It expands the batch's likeliest candidates, while that pays."""
+
+import time
+from concurrent.futures import Future
+
+import numpy as np
+from prometheus_client import CollectorRegistry
+
+from draft_service.proposers import Budget
+from draft_service.proposers.step_costs import StepCosts
+from draft_service.trees import branches, growth, selection
+from draft_service.trees.tables import Tables
+from specserve.engine.checkpoint import Checkpoint
+from specserve.engine.engine import Engine
+from specserve.engine.job import Job
+from specserve.engine.sampling.ranker import CANDIDATES
+from specserve.engine.sampling.sampler import Samples
+from specserve.engine.scheduler import Spans
+from specserve.engine.settings import ModelSettings
+from specserve.protocol.limits import MAX_SUPPORT, MAX_TREE_NODES
+from specserve.protocol.proposals import DISTRIBUTION
+
+
+class ModelProposer(Engine):
+    def __init__(
+        self, settings: ModelSettings, found: Future[Checkpoint], registry: CollectorRegistry
+    ) -> None:
+        super().__init__(settings, found, as_draft=True, registry=registry)
+        self.costs = StepCosts(self.ops.cheap_rows)
+
+    def propose(
+        self, job: Job, tables: Tables, gammas: np.ndarray, budgets: list[Budget]
+    ) -> np.ndarray | None:
+        records, slots = tables.records, job.slots
+        growth.begin(tables, slots, gammas, True)
+        q, count = None, CANDIDATES
+        if not (is_coupled := records["is_coupled"][slots]).all():
+            q = np.zeros((job.size, gammas.max()), DISTRIBUTION)
+            count = MAX_SUPPORT if records["temperature"][slots[~is_coupled]].any() else count
+
+        room = gammas
+        if (is_planned := records["is_planned"][slots]).any():
+            room = np.where(is_planned & is_coupled & (gammas > 0), MAX_TREE_NODES, gammas)
+            self._choose(job, tables, budgets)  # what lookup expects can join the first step
+            selection.commit(tables, slots)
+        spans = self.schedule(job, room, (records["nodes"][slots] + 1) * (gammas > 0))
+
+        is_first = True
+        while samples := self._step(job, tables, spans, count):
+            if q is not None:
+                _keep_distributions(q, records, spans, samples)
+            for budget in budgets if is_first else ():
+                if budget.drafts_ahead and (own := slots[budget.entries]).min() >= 0:
+                    budget.outcomes = branches.pin_outcomes(tables, own)
+            if not self._choose(job, tables, budgets):
+                break
+            added, is_first = selection.commit(tables, slots), False
+            (entries,) = added.nonzero()
+            spans = Spans(entries, slots[entries], added := added[entries], added)
+        return q
+
+    def _step(self, job: Job, tables: Tables, spans: Spans, count: int) -> Samples | None:
+        passes = len(job.passes)
+        if samples := self.run(job, spans, count):
+            growth.expand(tables, job.slots[spans.entries], spans.outputs, *samples[:3])
+            for _, report in job.passes[passes:]:
+                self.costs.observe(report)
+        return samples
+
+    def _choose(self, job: Job, tables: Tables, budgets: list[Budget]) -> bool:
+        """Mark the next step's candidates, and say whether it is worth its time."""
+        costs, rows, gain, price = self.costs, 0, 0.0, 0.0
+        ends = time.perf_counter() + costs.latest_ms / 1000
+        for budget in budgets:
+            prices, millisecond = budget.prices, budget.millisecond
+            if budget.drafts_ahead:  # time is free, and the prices are for one branch alone
+                prices, millisecond = np.zeros(MAX_TREE_NODES), 0.0
+            is_late = ends > budget.deadline or (budget.drafts_ahead and not budget.outcomes)
+            slots, row_price = job.slots[budget.entries], millisecond * costs.row_ms
+            wanted, worth = selection.choose(tables, slots, prices, row_price, is_late)
+            rows, price = rows + wanted, price + millisecond
+            gain += np.inf if budget.drafts_ahead and wanted else worth
+        return rows > 0 and gain > price * costs.ms(rows)
+
+
+def _keep_distributions(q: np.ndarray, records: np.ndarray, spans: Spans, samples: Samples) -> None:
+    (chains,) = (~records["is_coupled"][spans.slots] & (spans.outputs > 0)).nonzero()
+    rows, count = spans.outputs.cumsum()[chains] - 1, samples.tokens.shape[1]
+    entries, depths = spans.entries[chains], records["nodes"][spans.slots[chains]]
+    q["tokens"][entries, depths, :count] = samples.tokens[rows]
+    q["q"][entries, depths, :count] = samples.probabilities[rows]
