@@ -136,6 +136,9 @@ def _read_weights(checkpoint: Checkpoint, dtype: torch.dtype, layout: dict[str, 
             device_map=layout,
             weights_only=True,
             trust_remote_code=False,
+            # Either could fetch code from the Hub: the first by default, the second by config.json.
+            use_kernels=False,
+            attn_implementation="eager",
             output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise

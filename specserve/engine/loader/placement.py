@@ -15,7 +15,9 @@ _WEIGHTS_SHARE = 0.85  # of one GPU, above which a model spreads to leave room f
 def device_map(name: str, config: Any, dtype: torch.dtype, ops: Ops) -> dict[str, Any]:
     """For transformers: all on the first device if it fits, or else layers on each in turn."""
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        skeleton = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, trust_remote_code=False, attn_implementation="eager"
+        )
     needed = skeleton.num_parameters() * dtype.itemsize
     if needed <= ops.free_memory(ops.device) * (_WEIGHTS_SHARE if len(ops.devices) > 1 else 1):
         return {"": ops.device}
