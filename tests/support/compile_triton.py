@@ -1,58 +1,81 @@
-"""Compiles, for GPUs that need not be present, every kernel launch of real model shapes.
+"""Compiles, for GPUs that need not be present, the kernel launches of real model shapes.
 
-Prints the architecture, name and shared memory of each. Triton must not be interpreting.
+Prints the architecture, name and shared memory of each variant that Triton would compile.
+Triton must not be interpreting.
 """
 
+import itertools
+
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import mangle_type
+from triton.runtime.jit import create_function_from_signature
 
 from specserve.engine.kernels.cuda.ops import CudaOps
 from specserve.engine.kernels.ops import Attention, Filters, Ranking
-from specserve.engine.kernels.step import Shape
-from specserve.engine.step_buffer import StepBuffer
+from specserve.engine.kernels.step import Step
 
 CPU = torch.device("cpu")
+TARGETS = [GPUTarget("cuda", architecture, 32) for architecture in (80, 89, 90)]
 
 
 class CompilingOps(CudaOps):
+    def __init__(self):
+        super().__init__([CPU], 2048)
+        self._seen, self.targets = set(), TARGETS
+
     def launch(self, kernel, grid, *arguments, **constants):
-        options = {name: constants.pop(name) for name in list(constants) if name.startswith("num_")}
-        given = dict(zip(kernel.arg_names, arguments, strict=False))
-        constants |= {name: None for name, value in given.items() if value is None}
-        signature = {
-            n: "constexpr" if n in constants else mangle_type(given[n]) for n in kernel.arg_names
-        }
-        aligned = {
-            (i,): [["tt.divisibility", 16]] for i, a in enumerate(arguments) if torch.is_tensor(a)
-        }
-        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        for architecture in (80, 90):
-            binary = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+        """Specialises the arguments as a real launch does."""
+        for target in self.targets:
+            backend = triton.compiler.make_backend(target)
+            bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+            bound, variant, given = bind(*arguments, **constants)
+            if (key := (target.arch, kernel.__name__, str(variant))) in self._seen:
+                continue
+            self._seen.add(key)
+            options, *source = kernel._pack_args(backend, constants, bound, variant, given)
+            binary = triton.compile(
+                triton.compiler.ASTSource(kernel, *source), target, vars(options)
+            )
             assert binary.asm["cubin"]
-            print(architecture, kernel.__name__, binary.metadata.shared)
+            print(target.arch, kernel.__name__, binary.metadata.shared)
+
+
+def attend(ops, dtype, rows, spec):
+    x, integers = torch.empty(rows, 4096, dtype=dtype), torch.zeros(rows, dtype=torch.int64)
+    ops.targets, targets = [], ops.targets  # a new cache compiles a move, which `traffic` covers
+    cache, ops.targets = ops.cache([spec], 1, dtype), targets
+    ops.attention(x, spec, cache, Step(*[integers] * 4), x)
+
+
+def traffic(ops):
+    """Sizes and alignments that requests decide. Each kernel must serve them with one variant."""
+    cache = ops.cache([Attention(0, CPU, 32, 8, 128, 1.0)], 1, torch.bfloat16)
+    for count, offset in itertools.product((1, 3, 16), (0, 1)):
+        cache.move(np.zeros((2, count), np.int64))
+        rows = torch.zeros(count + offset, dtype=torch.int64)[offset:]
+        bits = torch.zeros(count + offset, count, dtype=torch.int32)[offset:]
+        ops.mask(torch.zeros(2, count * 31)[offset:], rows, bits)
 
 
 def main():
-    ops = CompilingOps([CPU])
-    table = torch.zeros(1)
-    layers = [
-        (torch.bfloat16, 16, Attention(0, CPU, 32, 8, 128, 1.0, rotary=table, head_norms=table)),
-        (torch.bfloat16, 512, Attention(0, CPU, 8, 4, 256, 1.0, window=4096, soft_cap=50.0)),
-        (torch.float16, 64, Attention(0, CPU, 32, 32, 80, 1.0, slopes=table)),
-        (torch.float32, 16, Attention(0, CPU, 15, 5, 64, 1.0, rotary=table)),
-    ]
-    for dtype, rows, spec in layers:
-        x = torch.zeros(rows, 4096, dtype=dtype)
-        step = StepBuffer(ops, [CPU], 1).views(Shape(rows, 1, rows))[CPU]
-        ops.attention(x, spec, ops.cache([spec], 1, dtype), step, x)
-        ops.rms_norm(x, table, 1e-5, x)
-        ops.swiglu(x, x)
-    for count, truncates in ((1, False), (64, True)):
-        filters = Filters(torch.ones(1, 4), torch.zeros(1, dtype=torch.int64), truncates)
-        ranking = Ranking(torch.zeros(1, count, dtype=torch.int64), table, table, table)
-        ops.rank(torch.zeros(1, 128256), filters, ranking)
+    ops, table, x = CompilingOps(), torch.zeros(1), torch.zeros(16, 4096, dtype=torch.bfloat16)
+    traffic(ops)
+    ops.rms_norm(x, table, 1e-5, x)
+    ops.swiglu(x, x)
+    llama = Attention(0, CPU, 32, 8, 128, 1.0, rotary=table, head_norms=table)
+    attend(ops, torch.bfloat16, 16, llama)
+    filters = Filters(torch.ones(1, 4), torch.zeros(1, dtype=torch.int64), True)
+    ranking = Ranking(torch.zeros(1, 64, dtype=torch.int64), table, table, table)
+    ops.rank(torch.zeros(1, 128256), filters, ranking)
+
+    ops.targets = TARGETS[1:2]  # the least shared memory
+    gemma = Attention(0, CPU, 8, 4, 256, 1.0, window=4096, soft_cap=50.0)
+    attend(ops, torch.bfloat16, 2048, gemma)
+    attend(ops, torch.float32, 512, gemma)
+    attend(ops, torch.float32, 16, llama)
+    attend(ops, torch.float16, 64, Attention(0, CPU, 32, 32, 80, 1.0, slopes=table))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -53,6 +54,8 @@ def test_linear(each_ops, dtype, shape):
     each_ops.linear(x, matrix, wide)
     assert_close(out, before + expected, dtype)
     assert_close(wide, expected, dtype)
+    each_ops.linear(x, matrix, wide, add=True)
+    assert_close(wide, 2 * expected, dtype)
 
 
 def _with_bits(weight, share, bits):
@@ -231,6 +234,30 @@ def test_rank_matches_transformers_filters_and_the_defined_noise(each_ops):
         floor, peak, total = ranking.normalisers[row]
         rebuilt = ((logits[row] - peak) / temperature).exp() / total * (logits[row] >= floor)
         torch.testing.assert_close(rebuilt, p.float(), rtol=1e-4, atol=1e-12)
+
+
+def test_truncation_of_wide_rows_keeps_ties_together(each_ops):
+    """Wider than a GPU reads at once. The flat rows have more heavy tokens than it sets aside."""
+    torch.manual_seed(0)
+    logits = (torch.randn(4, 20000) * torch.tensor([[5], [5], [0.1], [0.1]]) * 64).round() / 64
+    settings = [(1, 0, 0.9, 0), (1, 300, 0.99, 0), (1, 0, 0.9, 0), (1, 19000, 1, 0)]
+    floors = rank(each_ops, logits, settings, [0] * 4, 1).normalisers[:, 0]
+    for row, floor, (_, top_k, top_p, _) in zip(logits, floors, settings, strict=True):
+        ordered = row.sort(descending=True).values
+        ordered = ordered[ordered >= ordered[top_k - 1]]
+        mass = ordered.double().exp().cumsum(0)
+        assert floor == ordered[(mass < top_p * mass[-1]).sum()]
+
+
+def test_mask(each_ops):
+    torch.manual_seed(0)
+    width, rows = 2100, torch.tensor([3, 0])
+    logits, allowed = torch.randn(4, width + 3), torch.rand(2, 66 * 32) < 0.5
+    bits = torch.from_numpy(np.packbits(allowed.numpy(), 1, bitorder="little").view(np.int32))
+    masked = logits.to(each_ops.device, copy=True)
+    each_ops.mask(masked[:, :width], rows.to(each_ops.device), bits.to(each_ops.device))
+    logits[rows, :width] = logits[rows, :width].masked_fill(~allowed[:, :width], -torch.inf)
+    assert torch.equal(masked.cpu(), logits)
 
 
 def test_greedy_ties_go_to_the_lower_id(each_ops):

@@ -1,7 +1,7 @@
 """Paged attention over prompts and trees, with an online softmax.
 
 The queries of one key head go together, so its pages are read once. A context is shared among
-SPLITS programs, page by page in turn, so that a single sequence still fills the GPU.
+SPLITS programs, KEYS slots at a time, so that a single sequence still fills the GPU.
 """
 
 import triton
@@ -26,7 +26,7 @@ def _count_bits(x):
     return ((x + (x >> 32)) & 0x7F).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["blocks", "pages"])
+@triton.jit(do_not_specialize=["rows", "blocks", "pages"])
 def attend(
     qkv,
     keys,
@@ -45,6 +45,7 @@ def attend(
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     PAGE: tl.constexpr,
+    KEYS: tl.constexpr,  # divides PAGE
     QUERIES: tl.constexpr,
     SPLITS: tl.constexpr,
 ):
@@ -68,15 +69,16 @@ def attend(
     q = tl.load(qkv + q_at, in_head, other=0)
 
     end, table = tl.load(block + _END).to(tl.int32), pages + tl.load(block + _TABLE)
-    seen_by_all, first_page = tl.min(prefix), split
+    seen_by_all, first_run = tl.min(prefix), split
     if WINDOW > 0:
-        first_page += tl.maximum(seen_by_all - WINDOW, 0) // (PAGE * SPLITS) * SPLITS
+        first_run += tl.maximum(seen_by_all - WINDOW, 0) // (KEYS * SPLITS) * SPLITS
     peak = tl.full([QUERIES], _HIDDEN, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     sums = tl.zeros([QUERIES, PADDED], tl.float32)
-    for page in range(first_page, tl.cdiv(end, PAGE), SPLITS):
-        slots = page * PAGE + tl.arange(0, PAGE)
-        addresses = tl.load(table + page) * PAGE + tl.arange(0, PAGE)
+    for run in range(first_run, tl.cdiv(end, KEYS), SPLITS):
+        slots = run * KEYS + tl.arange(0, KEYS)
+        page = tl.load(table + run * KEYS // PAGE)
+        addresses = page * PAGE + run * KEYS % PAGE + tl.arange(0, KEYS)
         at = (addresses * KV_HEADS + kv_head)[:, None] * DIM + dims[None, :]
         is_written = (slots < end)[:, None] & in_head
         k = tl.load(keys + at, is_written, other=0)
@@ -87,7 +89,7 @@ def attend(
 
         node = slots[None, :] - prefix[:, None]
         is_seen, distance = node < 0, position[:, None] - slots[None, :]
-        if (page + 1) * PAGE > seen_by_all:  # the page may hold nodes of a tree
+        if (run + 1) * KEYS > seen_by_all:  # the run may hold nodes of a tree
             lineage = ancestors[:, None] >> tl.minimum(tl.maximum(node, 0), 63).to(tl.int64)
             is_seen |= (lineage & 1) == 1
             if WINDOW > 0 or slopes is not None:
@@ -112,7 +114,7 @@ def attend(
     tl.store(partial_sums + part[:, None] * DIM + dims[None, :], sums, has_weight)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def combine(
     partial_sums,
     partial_stats,

@@ -1,4 +1,4 @@
-"""The small steps between matrix products, each in one launch."""
+"""The small steps around matrix products, each in one launch."""
 
 import triton
 import triton.language as tl
@@ -28,7 +28,7 @@ def swiglu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def rotate_and_store(
     qkv,
     rows,
@@ -73,3 +73,32 @@ def rotate_and_store(
         overflows = tl.sum(tl.where(inside & ~(sizes < float("inf")), 1, 0)) > 0
         tl.store(keys + at, tl.where(overflows, float("nan"), x).to(key.dtype), inside)
         tl.store(values + at, tl.where(overflows, 0, value).to(value.dtype), inside)
+
+
+# The two kernels below run outside graphs, with arguments that traffic decides. Triton would
+# compile a variant for a count of 1, for a multiple of 16, and for each alignment of a pointer.
+
+
+@triton.jit(do_not_specialize=["pairs", "count", "slots"])
+def move_slots(
+    storage, pairs, count, slots, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr
+):
+    """Grid: layers times two, blocks of columns. In order: a source may be overwritten later."""
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    layer = storage + tl.program_id(0).to(tl.int64) * slots * WIDTH + columns
+    for start in range(0, count, PAIRS):
+        pair = start + tl.arange(0, PAIRS)[:, None]
+        inside = (pair < count) & (columns < WIDTH)
+        moved = tl.load(layer + tl.load(pairs + pair, pair < count, other=0) * WIDTH, inside)
+        tl.debug_barrier()
+        destinations = tl.load(pairs + count + pair, pair < count, other=0)
+        tl.store(layer + destinations * WIDTH, moved, inside)
+
+
+@triton.jit(do_not_specialize=["logits", "rows", "bits", "stride", "width", "words"])
+def mask(logits, rows, bits, stride, width, words, BLOCK: tl.constexpr):
+    """Grid: masks, blocks of tokens."""
+    index, tokens = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    word = tl.load(bits + index * words + tokens // 32, tokens // 32 < words, other=0)
+    is_banned = (((word >> (tokens % 32)) & 1) == 0) & (tokens < width)
+    tl.store(logits + tl.load(rows + index) * stride + tokens, -float("inf"), is_banned)
