@@ -17,7 +17,7 @@ class Bloom:
         bias = build_alibi_tensor(torch.ones(1, 2), source.config.n_head, torch.float32)
         self._slopes = bias[:, 0, 1].contiguous()
 
-    def __call__(self, input_ids: Tensor, logits_to_keep: Tensor, attend: Any, **_: Any) -> Any:
+    def __call__(self, input_ids: Tensor, attend: Any, **_: Any) -> Any:
         body = self._body
         hidden = body.word_embeddings_layernorm(body.word_embeddings(input_ids))
         for layer, block in enumerate(body.h):
@@ -30,5 +30,4 @@ class Bloom:
             hidden = attention.dense(mixed.flatten(2)) + (normed if skip_from_norm else hidden)
             normed = block.post_attention_layernorm(hidden)
             hidden = block.mlp(normed, normed if skip_from_norm else hidden)
-        wanted = hidden[:, logits_to_keep.to(hidden.device)].to(body.ln_f.weight.device)
-        return SimpleNamespace(logits=self._head(body.ln_f(wanted)))
+        return SimpleNamespace(logits=self._head(body.ln_f(hidden.to(body.ln_f.weight.device))))

@@ -46,10 +46,22 @@ class Projection(nn.Module):
         return out
 
 
+class Head(Projection):
+    """Picks its own rows. transformers would index one GPU's states with another's indices."""
+
+    wanted: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.index_select(1, self.wanted.to(x.device)))
+
+
 class General:
     def __init__(self, source: Any, ops: Ops, quantise: bool, progress: Callable[..., Any]) -> None:
         self._ops = ops
+        self._is_spread = len({weight.device for weight in source.parameters()}) > 1
         _convert(source, ops, quantise, progress)
+        _freeze_rope(source)
+        self._head: Head = source.get_output_embeddings()
         if source.config.model_type == "bloom":
             self._source: Any = bloom.Bloom(source)
         else:
@@ -71,16 +83,15 @@ class General:
             rows, _, outputs, _ = steps[self._ops.device]
             logits.copy_(self._call(rows[:, TOKEN], rows[:, POSITION], outputs, attend))
 
-        return run
+        # Only ops with fixed shapes record torch's own operations too, and on a single device.
+        has_graphs = self._ops.shapes and not self._is_spread
+        return self._ops.capture(run, self._ops.device) if has_graphs else run
 
     def _call(self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Any) -> Tensor:
         """All sequences go in as one, flattened: only attention needs to tell them apart."""
+        self._head.wanted = outputs
         logits: Tensor = self._source(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            use_cache=False,
-            logits_to_keep=outputs,
-            attend=attend,
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend
         ).logits
         return logits[0]
 
@@ -123,5 +134,17 @@ def _convert(source: Any, ops: Ops, quantise: bool, progress: Callable[..., Any]
     names = [name for name, module in source.named_modules() if isinstance(module, PROJECTIONS)]
     for name in progress(names):
         module = source.get_submodule(name)
-        out_dtype = torch.float32 if module is head else dtype
-        source.set_submodule(name, Projection(ops, module, quantise, out_dtype))
+        kind, out_dtype = (Head, torch.float32) if module is head else (Projection, dtype)
+        source.set_submodule(name, kind(ops, module, quantise, out_dtype))
+
+
+def _freeze_rope(source: Any) -> None:
+    """Dynamic rope and longrope wait for the device to learn the highest position of a pass.
+
+    They change their angles only past the context that is served, so they need not look.
+    """
+    for module in source.modules():
+        if isinstance(kinds := getattr(module, "rope_type", None), dict):  # by kind of layer
+            module.rope_type = dict.fromkeys(kinds, "default")
+        elif kinds:
+            module.rope_type = "default"

@@ -1,0 +1,163 @@
+"""Whatever is captured could be a CUDA graph, and the recorder would notice if it could not."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+from specserve.engine.kernels.ops import Attention, Filters, Ranking
+from specserve.engine.kernels.step import ADDRESS
+from specserve.engine.loader import load
+from specserve.engine.models import llama
+from specserve.engine.settings import ModelSettings
+from specserve.engine.step_buffer import StepBuffer
+from tests.support import tiny
+from tests.support.recorder import GraphFault, RecordingOps
+
+_ROPE = {"rope_theta": 1e4, "factor": 3.0}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+
+
+@torch.inference_mode()
+def assert_a_pass_is_one_graph(folder):
+    is_general = not llama.is_supported(transformers.AutoConfig.from_pretrained(folder))
+    ops = RecordingOps(graphs_allocate=is_general)
+    loaded = load(ModelSettings(str(folder)), ops)
+    cache, shape = ops.cache(loaded.model.attention, 2, loaded.dtype), ops.shapes[1]
+    steps = StepBuffer(ops, ops.devices, 64).views(shape)
+    for view in steps[ops.device]:
+        view.zero_()
+    rows, logits = steps[ops.device].rows, torch.full((shape.outputs, loaded.vocab_size), torch.nan)
+    ops.counts.clear()
+    replay = loaded.model.prepare(steps, cache, logits)
+    rows[:, :ADDRESS] = 7
+    with ops.watching():
+        replay()
+    assert ops.counts == {"captures": 1, "launches": 1}
+    assert logits.isfinite().all()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_pass_of_every_family_is_one_graph(model, family):
+    assert_a_pass_is_one_graph(model(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "rope"), [("olmo2", _ROPE | {"rope_type": "dynamic"}), ("phi3", _ROPE | _LONGROPE)]
+)
+def test_rope_that_follows_the_length_does_not_wait_for_it(tmp_path, family, rope):
+    settings = {"rope_parameters": rope, "original_max_position_embeddings": 170}
+    assert_a_pass_is_one_graph(tiny.save_model(tmp_path, family, **settings))
+
+
+def test_gemma_with_a_vision_tower_is_one_graph(model, tmp_path):
+    text = transformers.AutoConfig.from_pretrained(model("gemma3")).to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 16, "patch_size": 8}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(model("gemma3")).save_pretrained(tmp_path)
+    assert_a_pass_is_one_graph(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_in_16_bits_allocates_nothing(tmp_path):
+    folder = tiny.save_model(tmp_path, dtype=torch.bfloat16, attention_bias=True)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "lm_head"]))
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    assert_a_pass_is_one_graph(folder)
+
+
+@pytest.mark.parametrize("count", [1, 8, 64])
+def test_ranking_is_one_graph(count):
+    ops = RecordingOps()
+    for rows in ops.ranking_rows:
+        logits = torch.zeros(rows, 5000)
+        filters = Filters(torch.ones(rows, 4), torch.zeros(rows, dtype=torch.int64), True)
+        floats = (torch.ones(rows, width) for width in (count, count, 3))
+        out = Ranking(torch.ones(rows, count, dtype=torch.int64), *floats)
+        ops.capture(lambda given=(logits, filters, out): ops.rank(*given), ops.device)()
+        assert not any(tensor.any() for tensor in out)
+    assert ops.counts == {"captures": 3, "launches": 3}
+
+
+def test_moves_and_masks_cost_the_same_at_any_size():
+    ops = RecordingOps()
+    layers = [Attention(layer, ops.device, 2, 2, 16, 1.0) for layer in range(32)]
+    cache, logits = ops.cache(layers, 4, torch.float32), torch.zeros(64, 320)
+    rows, bits = torch.arange(64), torch.zeros((64, 10), dtype=torch.int32)
+    ops.counts.clear()
+    with ops.watching():
+        cache.move(np.arange(200).reshape(2, 100))
+        ops.mask(logits, rows, bits)
+    assert ops.counts == {"launches": 2, "uploads": 1}
+
+
+@pytest.mark.parametrize("in_inference", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "planted"),
+    [
+        ("host sync", lambda ops, x, _: x[0, 0].item()),
+        ("host sync", lambda ops, x, _: bool(x[0, 0])),
+        ("host sync", lambda ops, x, _: x.tolist()),
+        ("host sync", lambda ops, x, _: x.cpu()),
+        ("host sync", lambda ops, x, _: x.to("cpu")),
+        ("host sync", lambda ops, x, _: x.nonzero()),
+        ("host sync", lambda ops, x, _: x[x > 0]),
+        ("host sync", lambda ops, x, _: x[[1, 0]]),
+        ("host sync", lambda ops, x, _: torch.tensor(2.0, device=x.device)),
+        ("an upload", lambda ops, x, _: ops.upload(np.ones((2, 4), np.float32), x)),
+        ("a download", lambda ops, x, _: ops.download([x])),
+        ("changed address", lambda ops, x, now: x.copy_(now["source"])),
+        ("changed address", lambda ops, x, now: ops.rms_norm(now["source"], x[0], 0.1, x)),
+        ("changed address or argument", lambda ops, x, now: x.mul_(now["scale"])),
+    ],
+)
+def test_the_recorder_catches(fault, planted, in_inference):
+    ops, now = RecordingOps(graphs_allocate=True), {"source": torch.ones(2, 4), "scale": 1}
+    x = torch.ones(2, 4)
+    with torch.inference_mode(in_inference), pytest.raises(GraphFault, match=fault):
+        replay = ops.capture(lambda: planted(ops, x, now), ops.device)
+        now |= {"source": torch.ones(2, 4), "scale": 2}
+        replay()
+    assert len(ops.faults) == 1
+
+
+@pytest.mark.parametrize(
+    "planted", [lambda x: x + 1, lambda x: x.new_empty(3), lambda x: x.T.reshape(-1)]
+)
+def test_the_recorder_catches_an_allocation_where_there_is_no_pool(planted):
+    x = torch.ones(2, 4)
+    RecordingOps(graphs_allocate=True).capture(lambda: planted(x), x.device)()
+    with pytest.raises(GraphFault, match="an allocation"):
+        RecordingOps().capture(lambda: planted(x), x.device)
+
+
+def test_the_recorder_gives_ranking_no_pool(monkeypatch):
+    ops, x = RecordingOps(graphs_allocate=True), torch.ones(2, 4)
+    monkeypatch.setattr(ops, "_scratch", lambda *_: torch.empty(1))
+    with pytest.raises(GraphFault, match="an allocation"):
+        ops.capture(lambda: ops.rank(x, Filters(x, x, False), Ranking(x, x, x, x)), x.device)
+
+
+def test_the_recorder_counts_in_the_threads_that_entered():
+    ops, x = RecordingOps(), torch.ones(2, 4)
+
+    @torch.inference_mode()
+    def work():
+        ops.upload(np.ones((2, 4), np.float32), x)
+        replay = ops.capture(lambda: x.add_(1).mul_(2), x.device)
+        replay()
+        doubled = x.view(-1)[1:].float() * 2  # only the product is a launch
+        ops.download([doubled, x])()
+        x[0, 0].item()
+
+    with ThreadPoolExecutor(1, initializer=ops.enter_thread) as thread:
+        thread.submit(work).result()
+        x.add_(1)
+    expected = {"uploads": 1, "captures": 1, "launches": 2, "downloads": 2, "syncs": 2}
+    assert ops.counts == expected
