@@ -3,8 +3,10 @@ BIN := .venv/bin
 PROTO_OUT ?= .
 
 LOWEST := .venv-lowest
+WHEELS := .gpu-wheels
+GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: setup demo test test-lowest lint protos examples
+.PHONY: setup demo test test-lowest lint protos examples gpu-stage gpu-check
 
 setup: .venv/installed
 
@@ -46,3 +48,21 @@ protos: setup
 
 examples: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/with_server.sh $(MAKE) -C examples
+
+# For a GPU machine with no network, whose own Python has torch, Triton, transformers and Numba.
+# Run gpu-stage where there is a network, and copy the tree with its wheels.
+gpu-stage:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary=:all: \
+		--python-version $(GPU_PYTHON_VERSION) --implementation cp \
+		$(foreach glibc,2014 _2_17 _2_28 _2_31 _2_34,--platform manylinux$(glibc)_x86_64) \
+		fastapi uvicorn llguidance grpcio grpcio-health-checking grpcio-reflection protobuf \
+		openai pytest-asyncio pytest-timeout
+	du -sh $(WHEELS)
+
+gpu-check:
+	@test -d $(WHEELS) || { echo "$(WHEELS) is missing: run make gpu-stage first" >&2; exit 1; }
+	site=$$(mktemp -d) && trap 'rm -rf "$$site"' EXIT && \
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir \
+		--disable-pip-version-check --target "$$site" $(WHEELS)/*.whl && \
+	PYTHONPATH="$(CURDIR):$$site" $(PYTHON) -m benchmarks.gpu $(GPU_CHECK)
