@@ -85,11 +85,11 @@ def run_timing(stage, folder, seconds, arguments):
     return outcome, {name: value for line in lines for name, value in json.loads(line).items()}
 
 
-def beside_goals(figures):
+def beside_goals(figures, is_toy):
     goals = {}
     for name, (kind, goal) in H100_GOALS.items():
         value, is_met = figures.get(name), None
-        if value is not None:
+        if value is not None and not is_toy:
             is_met = value <= goal if kind == "at_most" else value >= goal
         goals[name] = {"measured": value, kind: goal, "met": is_met}
     return goals
@@ -119,10 +119,11 @@ def main():
                 stages[stage], found = run_timing(stage, Path(name), seconds, arguments)
                 figures |= found
             print(f"{stage}: {stages[stage]['status']}", flush=True)
-            report = {"toy": arguments.toy, "h100_goals": beside_goals(figures), "figures": figures}
+            goals = beside_goals(figures, arguments.toy)
+            report = {"toy": arguments.toy, "h100_goals": goals, "figures": figures}
             arguments.report.write_text(json.dumps(report | {"stages": stages}, indent=2) + "\n")
 
-    for name, row in beside_goals(figures).items():
+    for name, row in goals.items():
         print(f"{name}: {json.dumps(row)}")
     print(f"The report is in {arguments.report}")
     sys.exit(any(outcome["status"] != "ok" for outcome in stages.values()))

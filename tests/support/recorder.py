@@ -81,10 +81,10 @@ class RecordingOps(CudaOps):
                     argument.zero_()
         self.note_launch(kernel.fn.__name__, [grid, arguments, constants])
 
-    def wide_product(self, x, weight, out, add):
+    def wide_product(self, x, weight, out):
         with self.paused():  # one call of cuBLAS, for which a CPU needs copies
-            super().wide_product(x, weight, out, add)
-        self.note_launch("wide_product", [x, weight, out, add])
+            super().wide_product(x, weight, out)
+        self.note_launch("wide_product", [x, weight, out])
 
     def rank(self, logits, filters, out):
         if region := self._thread.region:

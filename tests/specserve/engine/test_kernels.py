@@ -1,25 +1,18 @@
 """Each device's ops against plain torch."""
 
-import math
 import os
 import platform
 import random
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
-import transformers
 
-from specserve.engine.cache.pages import PagePool
-from specserve.engine.cache.sequence import CachedSequence
 from specserve.engine.devices import open_device
 from specserve.engine.kernels.cpu import machine, matmul
-from specserve.engine.kernels.ops import Attention, Filters, Ranking
-from specserve.engine.step_buffer import Span, StepBuffer
-from specserve.protocol import noise
-from specserve.protocol.tree import ROOT
+from specserve.engine.kernels.ops import Attention
+from specserve.engine.kernels.step import Shape, Step
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
@@ -143,6 +136,36 @@ def attend_last(qkv, spec):
     return torch.einsum("hs,shd->hd", scores.softmax(-1), v).flatten()
 
 
+class Sequence:
+    """`length` tokens, then a random tree. `seen[slot]` is the chain of slots that ends there."""
+
+    def __init__(self, length, nodes, pages, rng):
+        self.length, self.pages = length, pages
+        self.seen = [list(range(slot + 1)) for slot in range(length)]
+        for slot in range(length, length + nodes):
+            self.seen.append([*self.seen[rng.randrange(max(length - 1, slot - 5), slot)], slot])
+
+    def describe(self, slot, page_size):
+        address = self.pages[slot // page_size] * page_size + slot % page_size
+        ancestors = sum(1 << (node - self.length) for node in self.seen[slot][self.length :])
+        return 0, len(self.seen[slot]) - 1, address, min(slot + 1, self.length), ancestors
+
+
+def step_of(ops, spans):
+    """Each span is a sequence and a range of its slots."""
+    rows, blocks, pages = [], [], []
+    for sequence, slots in spans:
+        for done in range(0, len(slots), ops.block_rows):
+            block = slots[done : done + ops.block_rows]
+            blocks.append((len(rows) + done, len(block), len(pages), block.stop))
+        rows += [sequence.describe(slot, ops.page_size) for slot in slots]
+        pages += sequence.pages
+    shape = ops.pad(Shape(len(rows), len(blocks), 0))
+    rows += [(0, 0, -1, 0, 0)] * (shape.rows - len(rows))
+    blocks += [(0, 0, 0, 0)] * (shape.blocks - len(blocks))
+    return Step(*(torch.tensor(part, device=ops.device) for part in (rows, blocks, [0], pages)))
+
+
 @pytest.mark.parametrize("features", ["plain", "rotary norms", "window cap", "slopes window"])
 def test_attention_over_prompts_and_trees(each_ops, dtype, features):
     ops, device, rng = each_ops, each_ops.device, random.Random(0)
@@ -157,123 +180,38 @@ def test_attention_over_prompts_and_trees(each_ops, dtype, features):
         head_norms=torch.randn(2, dim, device=device) if "norms" in features else None,
         eps=0.01,
     )
-    cache, pool = ops.cache([spec], 40, dtype), PagePool(40, ops.page_size)
-    steps = StepBuffer(ops, [device], 40)
-    sequences = [CachedSequence(pool, cache.move, b"") for _ in range(2)]
-    inputs = {}
-    for sequence, length, nodes in zip(sequences, (270, 1), (9, 63), strict=True):
-        sequence.extend([0] * length)
-        for node in range(nodes):
-            sequence.tree.add(node, rng.randrange(max(ROOT, node - 5), node))
-        sequence.reserve(nodes)
-        inputs[sequence] = activations(ops, dtype, length + nodes, (heads + 2 * kv_heads) * dim)
-
-    long, short = sequences
+    cache, pages = ops.cache([spec], 40, dtype), rng.sample(range(40), 40)
+    long, short = Sequence(270, 9, pages[:30], rng), Sequence(1, 63, pages[30:], rng)
+    width = (heads + 2 * kv_heads) * dim
+    inputs = {each: activations(ops, dtype, len(each.seen), width) for each in (long, short)}
     for spans in (
-        [(long, 200)],
-        [(short, 30), (long, 68)],
-        [(long, 11), (short, 2)],
-        [(short, 32)],
+        [(long, range(200))],
+        [(short, range(30)), (long, range(200, 268))],
+        [(long, range(268, 279)), (short, range(30, 32))],
+        [(short, range(32, 64))],
     ):
-        shape = steps.write([Span(sequence, count, 0) for sequence, count in spans])
-        slots = [(s, s.computed + row) for s, count in spans for row in range(count)]
-        qkv = activations(ops, dtype, shape.rows, (heads + 2 * kv_heads) * dim)
+        step = step_of(ops, spans)
+        slots = [(sequence, slot) for sequence, run in spans for slot in run]
+        qkv = activations(ops, dtype, len(step.rows), width)
         qkv[: len(slots)] = torch.stack([inputs[sequence][slot] for sequence, slot in slots])
-        out = torch.full((shape.rows, heads * dim), torch.nan).to(qkv)
-        ops.attention(qkv, spec, cache, steps.views(shape)[device], out)
+        out = torch.full((len(qkv), heads * dim), torch.nan).to(qkv)
+        ops.attention(qkv, spec, cache, step, out)
         assert out.isfinite().all()
         for row, (sequence, slot) in enumerate(slots):
-            length = len(sequence.tokens)
-            path = [length + node for node in sequence.tree.path(max(ROOT, slot - length))]
-            seen = [*range(min(slot + 1, length)), *path]
-            assert_close(out[row], attend_last(inputs[sequence][seen], spec), dtype)
-            sequence.computed += 1
+            assert_close(out[row], attend_last(inputs[sequence][sequence.seen[slot]], spec), dtype)
 
 
-def rank(ops, logits, settings, keys, count):
-    rows, device = len(keys), ops.device
-    filters = Filters(
-        torch.tensor(settings, dtype=torch.float32, device=device),
-        torch.tensor(keys, device=device),
-        True,
-    )
-    floats = (torch.empty(rows, width, device=device) for width in (count, count, 3))
-    ranking = Ranking(torch.empty(rows, count, dtype=torch.int64, device=device), *floats)
-    ops.rank(logits.to(device), filters, ranking)
-    return Ranking(*(tensor.cpu() for tensor in ranking))
-
-
-def test_rank_matches_transformers_filters_and_the_defined_noise(each_ops):
-    torch.manual_seed(0)
-    settings = [
-        (1, 0, 1, 0),
-        (0.5, 7, 1, 0),
-        (0.8, 0, 0.9, 0),
-        (2, 0, 1, 0.2),
-        (1.5, 40, 0.6, 0.05),
-    ]
-    settings += [(0.1, 3, 0.5, 1), (30, 10**6, 0.99, 0), (1, 0, 1e-9, 0)]
-    width, count = 4321, 6
-    logits = torch.randn(len(settings), width + 5)[:, :width].mul_(3)
-    logits[:, ::7] = -torch.inf
-    keys = [noise.key(seed, 5, noise.Stream.SHARED) for seed in range(len(settings))]
-    ranking = rank(each_ops, logits, settings, keys, count)
-
-    for row, (temperature, top_k, top_p, min_p) in enumerate(settings):
-        filtered = logits[row, None].double() / temperature
-        filtered = transformers.TopKLogitsWarper(top_k or width)(None, filtered)
-        filtered = transformers.TopPLogitsWarper(top_p)(None, filtered)
-        p = transformers.MinPLogitsWarper(min_p)(None, filtered)[0].softmax(0)
-        gumbel = [-math.log(-math.log1p(-noise.uniform(keys[row], t))) for t in range(width)]
-        scores = (logits[row] + temperature * torch.tensor(gumbel)).masked_fill(p == 0, -torch.inf)
-        best, tokens = scores.topk(count)
-        exists = best.isfinite()
-        assert ranking.tokens[row].tolist() == (tokens * exists).tolist()
-        torch.testing.assert_close(ranking.scores[row], best, rtol=1e-5, atol=1e-5)
-        torch.testing.assert_close(ranking.probabilities[row], p[tokens].float(), rtol=1e-4, atol=0)
-        floor, peak, total = ranking.normalisers[row]
-        rebuilt = ((logits[row] - peak) / temperature).exp() / total * (logits[row] >= floor)
-        torch.testing.assert_close(rebuilt, p.float(), rtol=1e-4, atol=1e-12)
-
-
-def test_truncation_of_wide_rows_keeps_ties_together(each_ops):
-    """Wider than a GPU reads at once. The flat rows have more heavy tokens than it sets aside."""
-    torch.manual_seed(0)
-    logits = (torch.randn(4, 20000) * torch.tensor([[5], [5], [0.1], [0.1]]) * 64).round() / 64
-    settings = [(1, 0, 0.9, 0), (1, 300, 0.99, 0), (1, 0, 0.9, 0), (1, 19000, 1, 0)]
-    floors = rank(each_ops, logits, settings, [0] * 4, 1).normalisers[:, 0]
-    for row, floor, (_, top_k, top_p, _) in zip(logits, floors, settings, strict=True):
-        ordered = row.sort(descending=True).values
-        ordered = ordered[ordered >= ordered[top_k - 1]]
-        mass = ordered.double().exp().cumsum(0)
-        assert floor == ordered[(mass < top_p * mass[-1]).sum()]
-
-
-def test_mask(each_ops):
-    torch.manual_seed(0)
-    width, rows = 2100, torch.tensor([3, 0])
-    logits, allowed = torch.randn(4, width + 3), torch.rand(2, 66 * 32) < 0.5
-    bits = torch.from_numpy(np.packbits(allowed.numpy(), 1, bitorder="little").view(np.int32))
-    masked = logits.to(each_ops.device, copy=True)
-    each_ops.mask(masked[:, :width], rows.to(each_ops.device), bits.to(each_ops.device))
-    logits[rows, :width] = logits[rows, :width].masked_fill(~allowed[:, :width], -torch.inf)
-    assert torch.equal(masked.cpu(), logits)
-
-
-def test_greedy_ties_go_to_the_lower_id(each_ops):
-    logits = torch.full((2, 5000), -3.0)
-    logits[0, [4500, 70, 2100]] = 1.0
-    logits[1] = torch.nan
-    ranking = rank(each_ops, logits, [(0, 0, 1, 0)] * 2, [0, 0], 4)
-    assert ranking.tokens.tolist() == [[70, 2100, 4500, 0], [0] * 4]
-    assert ranking.probabilities.tolist() == [[1, 0, 0, 0], [0] * 4]
-    assert ranking.scores[1].tolist() == [-math.inf] * 4
-
-
-def test_the_noise_is_fixed_for_good():
-    """Users keep seeds. The first value is SplitMix64's published output for seed 0."""
-    assert noise.uniform(0, 1) == ((0xE220A8397B1DCDAF >> 24) + 0.5) / 2**40
-    assert noise.key(7, 100, noise.Stream.SHARED) == 100993398091347722
+@pytest.mark.triton
+def test_wide_heads_take_a_page_in_parts(triton_ops):
+    ops, rng = triton_ops, random.Random(0)
+    spec = Attention(0, ops.device, 1, 1, 256, 0.06, window=40)
+    cache, sequence = ops.cache([spec], 3, torch.float32), Sequence(130, 6, [2, 0, 1], rng)
+    step = step_of(ops, [(sequence, range(136))])
+    qkv = activations(ops, torch.float32, len(step.rows), 3 * 256)
+    out = torch.empty_like(qkv[:, :256]).contiguous()
+    ops.attention(qkv.clone(), spec, cache, step, out)
+    for slot, seen in enumerate(sequence.seen):
+        assert_close(out[slot], attend_last(qkv[seen], spec), torch.float32)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
@@ -290,6 +228,7 @@ def test_the_kernels_of_other_processors(name, features):
         "pytest",
         "-q",
         __file__,
+        "tests/specserve/engine/test_ranking.py",
         "tests/specserve/engine/test_models.py",
         "-k",
         chosen,

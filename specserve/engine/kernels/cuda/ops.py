@@ -85,8 +85,12 @@ class CudaOps:
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
         weight, bias = matrix
-        if out.dtype != x.dtype:  # logits rounded to 16 bits would often tie
-            self.wide_product(x, weight, out, add)
+        if add and out.dtype != x.dtype:  # an adapter's part of the logits
+            part = self._scratch("logits", out, self.max_rows * out.shape[1])[: out.numel()]
+            self.wide_product(x, weight, part.view_as(out))
+            out += part.view_as(out)
+        elif out.dtype != x.dtype:
+            self.wide_product(x, weight, out)
         elif add:
             out.addmm_(x, weight)
         else:
@@ -94,13 +98,12 @@ class CudaOps:
         if bias is not None:
             out += bias
 
-    def wide_product(self, x: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
-        if not self._is_gpu:
-            out.addmm_(x.float(), weight.float(), beta=int(add))
-        elif add:
-            torch.addmm(out, x, weight, out_dtype=out.dtype, out=out)
-        else:
+    def wide_product(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        """Into float32: logits rounded to 16 bits would often tie."""
+        if self._is_gpu:
             torch.mm(x, weight, out_dtype=out.dtype, out=out)
+        else:
+            torch.mm(x.float(), weight.float(), out=out)
 
     def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
         rows, width = out.shape
