@@ -64,7 +64,7 @@ def fill(batch: v1.Batch, sessions: Sequence[Session], entry_bytes: int = 0) -> 
             batch.openings.append(session.opening)
             opening = batch.openings[-1]
             opening.entry, opening.skipped = len(keeps), session.skipped
-            opening.decoding.prompt_length -= session.skipped
+            opening.decoding.prompt_length -= min(session.skipped, opening.decoding.prompt_length)
         keeps.append(start - session.skipped)
         counts.append(len(new))
         tokens += new

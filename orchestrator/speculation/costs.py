@@ -34,9 +34,17 @@ class PassCosts:
         self._seen_at[rows] = self.passes
         self._is_stale |= (is_new and len(self._samples) < 64) or self.passes % 4 == 0
 
-    def passes_since(self, rows: int) -> float:
-        """Passes since one of this size was seen."""
-        return self.passes - self._seen_at[rows] if rows in self._seen_at else np.inf
+    @property
+    def prefill_row_ms(self) -> float:
+        """A row's share of the largest pass seen."""
+        return float(self.likely(np.array([self._largest]))[0]) / self._largest
+
+    def has_seen(self, rows: int, within: int) -> bool:
+        """A pass of about this size, among the last few."""
+        sizes = range(min(rows, MAX_ROWS // 2) * 4 // 5, rows * 5 // 4 + 1)
+        return any(
+            self._seen_at.get(size, -within) > self.passes - within for size in (rows, *sizes)
+        )
 
     def likely(self, rows: np.ndarray) -> np.ndarray:
         """On a line through the sizes seen, which is level below the smallest."""

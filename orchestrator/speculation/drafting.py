@@ -42,6 +42,7 @@ class Drafter:
         if not (fixed or planned):
             return drafted
         drafted.planned = len(planned)
+        drafted.current = sum([stream.drafted_to == len(stream.tokens) for stream in planned])
         rows = len(streams) + sum([stream.request.gamma or 0 for stream in fixed])
         certain = sum([max(0, s.certain_length - len(s.tokens)) for s in planned])
         plan = self._planner.plan(drafted, rows, certain) if planned else None
@@ -111,7 +112,8 @@ class Drafter:
         most = plan.affordable_tokens(stream.final_length - length)
         has = session.sent - session.skipped if session.sent else 0
         can_skip = session.replica.link.takes_batches
-        skipped = max(0, min(length - most, prompt - 1)) if can_skip else 0
+        kept = prompt if stream.request.decoding.constraint else length  # a grammar needs it all
+        skipped = max(0, min(length - most, kept - 1)) if can_skip else 0
         is_enough = most >= length - skipped >= min(length, plan.least_tokens)
         if is_enough and (
             not has or (session.skipped and (not skipped or length - skipped > 4 * has))

@@ -17,7 +17,8 @@ from orchestrator.speculation.costs import MAX_ROWS, PassCosts
 from specserve import v1
 from specserve.protocol.limits import MAX_TREE_NODES
 
-_ALLOWANCE, _EXPLORING = 0.035, 0.01  # shares of the time: while it wins, and while it loses
+_ALLOWANCE, _EXPLORING = 0.03, 0.01  # shares of the time: while it wins, and while it loses
+_IN_STEP = 0.8  # of what a batch gains on average, that its slowest request gains too
 _MOST_SAVED_MS = 10_000.0
 _MEMORY, _PRIOR_ROUNDS = 0.98, 3.0
 _PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
@@ -25,7 +26,7 @@ _FEW = 3  # requests; with more, no size of pass comes often enough to put a hop
 _EXPECTED_TOKENS = 128  # still to come, when weighing the cost of the draft's prefill
 _LEAST_TOKENS = 32  # of a prompt's end, that are worth drafting from
 _BEST_ACCEPTANCE, _FAIR_ACCEPTANCE = 0.9, 0.75
-_FAIR_DRAFT, _FAIR_PREFILL = 0.15, 0.008  # in plain rounds, until seen: drafting, and a token
+_FAIR_DRAFT = 0.12  # its cost over the target's, until that has been seen
 
 
 @dataclass
@@ -36,7 +37,8 @@ class Drafted:
     is_hidden: bool  # behind the pass of another half-batch
     has_planned: bool  # some request leaves gamma to the planner
     planned: int = 0  # those of them that could have a draft now
-    sharers: int = 0  # those of them that were drafted for
+    current: int = 0  # those of them whose text the draft has
+    sharers: int = 0  # those that were drafted for
     rows: int = 0  # without their nodes
     waited_ms: float = 0.0
     trip_ms: float = 0.0  # the part of that spent in transit
@@ -52,6 +54,7 @@ class Plan:
     prices: v1.Prices
     times: np.ndarray  # of the target's part of the round, by its number of nodes
     left_ms: float  # of the balance, for prefills
+    joining: int  # requests that must share that
     draft_budget_ms: float
     token_ms: float  # of the draft's prefill
     saving_ms: float  # expected for each token of a request, if speculation wins; else inf
@@ -62,11 +65,11 @@ class Plan:
 
     def affordable_tokens(self, remaining: int) -> int:
         worth_ms = self.saving_ms * min(remaining, _EXPECTED_TOKENS) / 2
-        return int(min(self.left_ms, worth_ms) / self.token_ms)
+        return int(min(self.left_ms / max(1, self.joining), worth_ms) / self.token_ms + 0.5)
 
     def spend(self, tokens: int) -> bool:
-        if can := tokens * self.token_ms <= self.left_ms:
-            self.left_ms -= tokens * self.token_ms
+        if can := (tokens - 1) * self.token_ms <= self.left_ms:
+            self.left_ms, self.joining = self.left_ms - tokens * self.token_ms, self.joining - 1
         return can
 
     def share(self, parts: int) -> v1.Prices:
@@ -109,7 +112,7 @@ class Planner:
     def plan(self, drafted: Drafted, rows: int, certain_tokens: int) -> Plan | None:
         """None for plain decoding. The batch will go on for at least `certain_tokens` in all."""
         load, costs, drafted.rows = drafted.load, self.costs, rows + self._others
-        if not costs.passes or (drafted.rows == 1 and costs.passes_since(1) > _PLAIN_EVERY):
+        if not costs.has_seen(drafted.rows, within=_PLAIN_EVERY):
             return None
         nodes = np.arange(min(MAX_TREE_NODES * drafted.planned, MAX_ROWS) + 1)
         likely = costs.likely(drafted.rows + nodes) + self._trip_ms
@@ -118,17 +121,20 @@ class Planner:
         record = self._record(load, likely)
 
         draft_ms = record.draft_ms or _FAIR_DRAFT * plain_ms + self.draft_trip_ms
-        token_ms = self._token_ms or _FAIR_PREFILL * plain_ms
+        token_ms = self._token_ms or _FAIR_DRAFT * min(costs.prefill_row_ms, plain_ms / 20)
+        # A few alone would bear the whole cost of the draft's steps, so save up until all can join.
+        joining = 0 if drafted.current > drafted.planned / 2 else drafted.planned - drafted.current
+        stake_ms = draft_ms + joining * _LEAST_TOKENS * token_ms
         if wins := record.speedup > 1:  # what is sure to be earned may be spent now
-            sure_ms = _ALLOWANCE * plain_ms * min(certain_tokens / load, _EXPECTED_TOKENS)
-            left_ms = self.balance_ms + sure_ms - draft_ms
+            sure_rounds = min(certain_tokens / load, _EXPECTED_TOKENS)
+            funds_ms = self.balance_ms + _ALLOWANCE * plain_ms * sure_rounds
         else:
-            record.credit_ms = min(
-                record.credit_ms, draft_ms + plain_ms + _EXPECTED_TOKENS * token_ms
-            )
-            left_ms = min(self.balance_ms, record.credit_ms) - draft_ms - _LEAST_TOKENS * token_ms
+            record.credit_ms = min(record.credit_ms, 2 * stake_ms + plain_ms)
+            funds_ms = min(self.balance_ms, record.credit_ms)
+        left_ms, spare_ms = funds_ms - draft_ms, funds_ms - stake_ms
         could_pay = extra_ms < plain_ms / load * _BEST_ACCEPTANCE * nodes[1:]
-        (sizes,) = (could_pay & (costs.at_most(drafted.rows, nodes[1:]) <= left_ms)).nonzero()
+        worst_ms = costs.at_most(drafted.rows, nodes[1:])
+        (sizes,) = (could_pay & (worst_ms <= spare_ms)).nonzero()
         if not len(sizes):
             return None
 
@@ -137,8 +143,9 @@ class Planner:
         return Plan(
             v1.Prices(nodes=prices, millisecond=rate / (4 if drafted.is_hidden else 1)),
             likely,
-            left_ms=left_ms if wins else left_ms + _LEAST_TOKENS * token_ms,
-            draft_budget_ms=min(draft_ms + left_ms, plain_ms if drafted.is_hidden else np.inf),
+            left_ms=left_ms,
+            joining=joining,
+            draft_budget_ms=min(draft_ms + spare_ms, plain_ms if drafted.is_hidden else np.inf),
             token_ms=token_ms,
             saving_ms=(1 - 1 / record.speedup) * plain_ms / load if wins else np.inf,
         )
@@ -175,30 +182,32 @@ class Planner:
 
     def _learn(self, record: _Record, drafted: Drafted, nodes: int, gained: int) -> float:
         """Returns the milliseconds saved."""
-        load, scale = drafted.load, drafted.planned / drafted.sharers
-        sizes = drafted.rows + np.array([0, nodes, round(nodes * scale)])
-        plain_ms, verify_ms, full_ms = (self.costs.likely(sizes) + self._trip_ms).tolist()
+        load, sizes = drafted.load, drafted.rows + np.array([0, nodes])
+        plain_ms, verify_ms = (self.costs.likely(sizes) + self._trip_ms).tolist()
         draft_ms = max(0.0, drafted.waited_ms - drafted.prefill_ms)
         if record.draft_ms and record.speedup > 1:  # one stall must not turn speculation off
             draft_ms = min(draft_ms, 3 * max(record.draft_ms, plain_ms))
         if drafted.is_hidden:
             draft_ms = max(0.0, draft_ms - verify_ms) / 2
         record.draft_ms = _follow(record.draft_ms, max(draft_ms, 1e-3))
-        # A few that speculate bear the whole cost of drafting, so also judge it as if all had.
-        tokens, time = max(
-            (1 + gained / load, (draft_ms + verify_ms) / plain_ms),
-            (1 + gained * scale / load, (draft_ms + full_ms) / plain_ms),
-            key=lambda pair: pair[0] / pair[1],
-        )
-        record.tokens, record.time = record.tokens * _MEMORY + tokens, record.time * _MEMORY + time
-        return float((1 + gained / load) * plain_ms - draft_ms - verify_ms)
+        # A batch lasts as long as its slowest request. Tokens of the others may save only rows.
+        mean_ms = plain_ms / load
+        row_ms = min(mean_ms, (verify_ms - plain_ms) / max(1, nodes))
+        in_step = 1 if load == 1 else _IN_STEP * (drafted.sharers / drafted.planned) ** 2
+        worth_ms = plain_ms + gained * (row_ms + (mean_ms - row_ms) * in_step)
+        record.tokens = record.tokens * _MEMORY + worth_ms / plain_ms
+        record.time = record.time * _MEMORY + (draft_ms + verify_ms) / plain_ms
+        return float(worth_ms - draft_ms - verify_ms)
 
     def _record(self, load: int, times: np.ndarray) -> _Record:
         """Until a round is seen, that of the best short chain from a fair draft."""
         record = self._records.setdefault(load.bit_length(), _Record(_PRIOR_ROUNDS))
         if not record.draft_ms:
             depths = np.arange(1, 5)
-            tokens, sizes = 1 + np.cumsum(_FAIR_ACCEPTANCE**depths), depths * load
+            tokens, sizes = (
+                1 + np.cumsum(_FAIR_ACCEPTANCE**depths) * (1 if load == 1 else _IN_STEP),
+                depths * load,
+            )
             round_ms = times[np.minimum(sizes, len(times) - 1)] + _FAIR_DRAFT * times[0]
             hope = np.max(tokens * times[0] / (round_ms + self.draft_trip_ms))
             record.tokens = record.time * min(float(hope), 1.5)
@@ -207,7 +216,9 @@ class Planner:
 
 def _follow(estimate: float, seen: float) -> float:
     """A moving average, which one stall does not throw."""
-    return estimate + 0.2 * (min(seen, 2 * estimate + 0.1) - estimate) if estimate else seen
+    if not estimate or seen < estimate / 2:
+        return seen
+    return estimate + 0.2 * (min(seen, 2 * estimate + 0.1) - estimate)
 
 
 def _prefill(answer: Answer) -> tuple[int, float]:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 import numpy as np
 import torch
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry
 
 from specserve import v1
 from specserve.engine.batcher import Turn
@@ -22,7 +22,7 @@ from specserve.engine.scheduler import Scheduler, Spans
 from specserve.engine.settings import ModelSettings
 from specserve.errors import NotFound, Overloaded, SetupError, SpecserveError
 from specserve.rpc.logs import startup
-from specserve.rpc.metrics import watch
+from specserve.rpc.metrics import total, watch
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,9 @@ class Engine:
 
         pool = runner.pool
         watch(registry, "cache_use", "Share of the cache in use", lambda: pool.used / pool.count)
-        self._busy_seconds = Counter("specserve_busy_seconds", "Time in passes", registry=registry)
-        self._rows = Counter("specserve_rows", "Tokens computed", registry=registry)
+        self.busy_seconds, self.rows = 0.0, 0
+        total(registry, "busy_seconds", "Time in passes", lambda: self.busy_seconds)
+        total(registry, "rows", "Tokens computed", lambda: self.rows)
 
     @contextlib.contextmanager
     def thread(self) -> Iterator[None]:
@@ -142,8 +143,9 @@ class Engine:
             report.sampling_ms = sampling_ms = ops.elapsed_ms(computed, sampled)
             job.passes.append((began, report))
             self.sampler.masks.pass_ms = model_ms
-            self._busy_seconds.inc((model_ms + sampling_ms) / 1000)
-            self._rows.inc(report.rows)
+            if not job.is_trial:
+                self.busy_seconds += (model_ms + sampling_ms) / 1000
+                self.rows += report.rows
         self.sessions.touch(job.slots)
         return Samples.join(parts) if parts else None
 

@@ -28,8 +28,8 @@ class Call:
 
 
 class Job:
-    def __init__(self, calls: list[Call]) -> None:
-        self.calls, self.size = calls, 0
+    def __init__(self, calls: list[Call], is_trial: bool = False) -> None:
+        self.calls, self.size, self.is_trial = calls, 0, is_trial
         for call in calls:
             call.entries = slice(self.size, self.size + len(call.keys))
             self.size = call.entries.stop

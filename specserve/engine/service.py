@@ -52,7 +52,7 @@ class BatchService:
         """Serve a batch that nobody waits for, so that its kernels are compiled. Then forget it."""
         call = self._call(self, request, lambda _: None)
         with self._backend.thread(), self._backend.turn.lock:
-            self.serve(job := Job([call]))
+            self.serve(job := Job([call], is_trial=True))
             self._release_all(self)
         if any(type(error) is SpecserveError for error in job.failures.values()):
             raise SetupError("a trial pass of the model failed; the log has the cause")

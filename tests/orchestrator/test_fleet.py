@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 import draft_service.main
-from orchestrator.fleet import pool, sessions
+from orchestrator.fleet import placement, pool
 from specserve import v1
 from specserve.errors import DeadlineExceeded, Unavailable
 from specserve.rpc.server import Listening
@@ -134,7 +134,7 @@ class HungDraft:
 
 
 async def test_a_hung_draft_costs_only_speed_and_is_taken_back(cluster, model, monkeypatch):
-    monkeypatch.setattr(sessions, "_PROPOSE_SECONDS", 0.01)
+    monkeypatch.setattr(placement, "PROPOSE_SECONDS", 0.01)
     draft = HungDraft((await cluster.draft(model())).service)
     client = await cluster.orchestrator(
         [await cluster.target(model())], [await cluster.fake(draft_service.main, draft)]
@@ -152,13 +152,11 @@ async def test_a_hung_draft_costs_only_speed_and_is_taken_back(cluster, model, m
 
 async def test_a_draft_that_fails_while_it_rests_is_taken_back(cluster, model):
     client = await cluster.serve(model(max_position_embeddings=100_000), "lookup")
-    (replica,), service = cluster.front.fleet.drafts.ready, cluster.nodes[0].service
+    (replica,) = cluster.front.fleet.drafts.ready
     stream = client.stream(**REQUEST | {"max_tokens": None})
     await anext(stream)
     replica.rest(0.3)  # as when its address has left DNS for a moment
-    sessions, service._sessions = service._sessions, None
-    await until(lambda: failovers(cluster, "draft"))
-    service._sessions = sessions
+    await until(lambda: replica.link.cut_calls() or failovers(cluster, "draft"))
     await stream.aclose()
     await until(lambda: replica.is_ready)
 
@@ -230,12 +228,9 @@ async def test_a_client_that_stops_reading_blocks_nobody(cluster, model):
         stalled = v1.OrchestratorStub(channel).GenerateStream(endless)
         await stalled.read()
         assert len((await client.generate(**REQUEST | {"max_tokens": 1000})).token_ids) == 1000
-        (sequence,) = [
-            s
-            for s in cluster.nodes[0].service.batcher.sessions.by_age.values()
-            if s.tokens[:3] != [5, 6, 7]
-        ]
-        assert len(sequence.tokens) < 500  # its output is not piling up
+        assert (
+            0 < cluster.nodes[0].service.sessions.records["length"][0] < 500
+        )  # its output is not piling up
     await cluster.wait_until_empty()
 
 

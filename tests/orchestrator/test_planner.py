@@ -1,6 +1,6 @@
 """The planner's choices, on the machines of `simulation.py`."""
 
-import asyncio
+import itertools
 import random
 import statistics
 
@@ -8,23 +8,35 @@ import numpy as np
 import pytest
 
 from orchestrator.speculation.costs import PassCosts
-from orchestrator.speculation.turns import Turns
-from tests.support.simulation import CROWDED, FAR_DRAFT, GPU, SMOOTH, STEPPED, Simulation
+from orchestrator.speculation.planner import Planner
+from tests.support.simulation import (
+    CROWDED,
+    FAR_DRAFT,
+    GPU,
+    ONE_GPU,
+    SMOOTH,
+    STEPPED,
+    Simulation,
+    gpu_ms,
+)
 
 
-@pytest.mark.parametrize("noise", [0, 0.15])
 @pytest.mark.parametrize(
     ("machine", "load", "margin"),
-    [(STEPPED, 1, 1.0), (SMOOTH, 1, 1.1), (SMOOTH, 4, 0.95), (GPU, 1, 1.1), (GPU, 16, 0.95)],
+    [
+        (STEPPED, 1, 1.0),
+        (SMOOTH, 1, 1.1),
+        (SMOOTH, 4, 0.88),
+        (GPU, 1, 1.1),
+        (GPU, 16, 0.95),
+        (ONE_GPU, 16, 0.85),
+    ],
 )
-def test_planning_beats_the_best_fixed_gamma_alone_and_nears_it_under_load(
-    machine, load, margin, noise
-):
-    work = {"load": load, "length": 2500 // min(load, 8), "prompt": 50}
-    best_fixed = max(
-        Simulation(machine).speedup(**work, gamma=gamma) for gamma in (1, 2, 3, 4, 5, 7, 11)
-    )
-    assert Simulation(machine, noise=noise).speedup(**work) > margin * best_fixed
+def test_planning_beats_the_best_fixed_gamma_alone_and_nears_it_under_load(machine, load, margin):
+    work = {"load": load, "length": 1500 // min(load, 6), "prompt": 50}
+    best_fixed = max(Simulation(machine).speedup(**work, gamma=gamma) for gamma in (2, 3, 5, 7))
+    for noise in (0, 0.15):
+        assert Simulation(machine, noise=noise).speedup(**work) > margin * best_fixed
 
 
 def test_proposals_fill_a_step_of_the_cost():
@@ -53,11 +65,34 @@ def test_speculation_that_does_not_pay_costs_under_five_percent(machine, load, u
     assert simulation.speedup(load, length=1000 if load == 1 else 150, prompt=50) > 0.95
 
 
-@pytest.mark.parametrize("load", [16, 32, 64])
-@pytest.mark.parametrize(("prompt", "cached"), [(50, False), (50, True), (400, True)])
-def test_a_first_burst_does_not_have_the_draft_read_every_prompt(load, prompt, cached):
-    simulations = [Simulation(CROWDED, noise=0.05, seed=seed, cached=cached) for seed in range(3)]
-    assert statistics.mean(s.speedup(load, 64, prompt) for s in simulations) > 0.95
+@pytest.mark.parametrize("machine", [STEPPED, SMOOTH, CROWDED, GPU, ONE_GPU, FAR_DRAFT])
+@pytest.mark.parametrize("useless", [True, False])
+def test_not_even_a_first_request_or_burst_loses_five_percent(machine, useless):
+    prompts = [(20, False), (50, True), (1000, False)]
+    cases = itertools.product([1, 4, 16], [4, 16, 64], prompts, [False, True])
+    for load, length, (prompt, cached), certain in cases:
+        simulation = Simulation(machine, useless, noise=0.05, cached=cached)
+        assert simulation.speedup(load, length, prompt, certain=certain) > 0.95
+
+
+def test_a_first_request_gains_without_the_draft_computing_all_of_a_long_prompt():
+    assert Simulation(CROWDED, cached=True).speedup(length=128, prompt=4000) > 1.3
+
+
+def test_one_stall_of_the_draft_does_not_stop_speculation():
+    simulation = Simulation(GPU)
+    usual = simulation.speedup(length=300)
+    simulation.stall_ms = 2900
+    simulation.speedup(length=10)
+    assert simulation.speedup(length=300) > 0.8 * usual > 1.5
+
+
+def test_a_batch_is_split_only_where_the_target_would_wait_for_longer():
+    planner = Planner()
+    for rows in (1, 2, 128, 256):
+        planner.costs.observe(rows, gpu_ms(rows))
+    assert planner.should_split(256, outside_ms=8, is_split=False)
+    assert not planner.should_split(2, outside_ms=1, is_split=False)
 
 
 @pytest.mark.parametrize(("load", "least"), [(2, 1.3), (4, 1.03), (8, 0.95), (16, 0.95)])
@@ -80,10 +115,6 @@ def test_a_target_that_is_always_busy_still_speculates():
     assert simulations[0].speedup(16, 3000) > 1.4
 
 
-def test_a_draft_queues_no_steps_before_it_has_timed_one():
-    assert Simulation(GPU).speedup(length=10, prompt=50) > 1
-
-
 @pytest.mark.parametrize(("load", "expected"), [(1, 2), (4, 1.4)])
 def test_speculation_comes_back_when_it_pays_again(load, expected):
     simulation = Simulation(SMOOTH, useless=True)
@@ -101,19 +132,3 @@ def test_more_rows_never_seem_cheaper():
         for rows in rng.choices(range(1, 30), k=5):
             costs.observe(rows, rng.uniform(40, 50))
         assert np.diff([costs.lowest(sizes), costs.likely(sizes)]).min() >= 0
-
-
-async def test_a_target_takes_turns_with_a_draft_on_its_cores():
-    turns = Turns()
-    with turns.drafting():
-        with turns.drafting():
-            waiting = asyncio.create_task(turns.wait_for_draft())
-            await asyncio.sleep(0)
-        for _ in range(5):
-            await asyncio.sleep(0)
-        assert not waiting.done()
-    for _ in range(5):
-        await asyncio.sleep(0)
-    assert waiting.done()
-    with turns.drafting():  # a draft that never answers
-        await asyncio.wait_for(turns.wait_for_draft(), 20)

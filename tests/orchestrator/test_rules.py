@@ -1,9 +1,9 @@
 import pytest
 
 from orchestrator.speculation import rules
-from specserve.protocol.tree import ROOT, Tree
+from specserve.protocol.proposals import ROOT, Proposal
 
-CHAIN, CORRECTIONS = Tree([10, 11, 12], [ROOT, 0, 1]), [20, 21, 22, 23]
+CHAIN, CORRECTIONS = Proposal([10, 11, 12], [ROOT, 0, 1]), [20, 21, 22, 23]
 
 
 @pytest.mark.parametrize("rule", [rules.google, rules.deepmind])
@@ -21,7 +21,7 @@ def test_a_chain_is_cut_at_its_first_rejection(rule, acceptance, r, expected):
 
 
 def test_coupled_follows_the_targets_picks_down_a_tree():
-    tree = Tree([5, 6, 7, 7, 0], [ROOT, ROOT, 0, 1, 3])
+    tree = Proposal([5, 6, 7, 7, 0], [ROOT, ROOT, 0, 1, 3])
     assert rules.coupled(tree, [], [6, 7, 7, 9, 0, 4], None) == ([1, 3, 4], 4)
     assert rules.coupled(tree, [], [7, 7, 7, 9, 0, 4], None) == ([], 7)
-    assert rules.coupled(Tree(), [], [0], None) == ([], 0)
+    assert rules.coupled(Proposal(), [], [0], None) == ([], 0)

@@ -16,6 +16,7 @@ from tests.support.cluster import until
 
 PROMPT = [5, 6, 7]
 GREEDY = {"token_ids": PROMPT, "temperature": 0, "ignore_eos": True, "max_tokens": 12}
+PAUSED_AFTER = 3  # tokens: one that was read, and two that wait
 MESSAGES = [{"role": "user", "content": "the fox"}]
 SLOT_GB = 512 / 2**30
 
@@ -29,13 +30,15 @@ def in_service(cluster):
 
 
 async def paused_stream(cluster, targets, **settings):
-    """A stream that is not read until the test goes on, and so sends nothing to its target."""
+    """A stream that is not read until the test goes on, and so soon leaves its target's batch."""
     await cluster.orchestrator(targets, **settings)
     request = v1.GenerateRequest(token_ids=PROMPT, max_tokens=12, ignore_eos=True)
     request.sampling.temperature = 0
     stream = cluster.front.service.GenerateStream(request, b"")
     cluster.push_async_callback(stream.aclose)
-    return stream, list((await anext(stream)).token_ids)
+    tokens = list((await anext(stream)).token_ids)
+    await until(lambda: cluster.metric("output_tokens_total") == PAUSED_AFTER)
+    return stream, tokens
 
 
 async def test_a_paused_stream_never_goes_on_with_another_model(cluster, model):
@@ -46,7 +49,7 @@ async def test_a_paused_stream_never_goes_on_with_another_model(cluster, model):
     with pytest.raises(Unavailable, match=r"no target has been available for 0\.5 s"):
         async for part in stream:
             tokens += part.token_ids
-    assert tokens == greedy(model())[:1]
+    assert tokens == greedy(model())[:PAUSED_AFTER]
     assert new.server.registry.get_sample_value("specserve_rows_total") == 0
 
 
@@ -54,9 +57,10 @@ async def test_a_target_refuses_a_call_that_was_meant_for_its_predecessor(cluste
     """The orchestrator may not have heard of the change yet."""
     target = await cluster.target(model())
     stream, _ = await paused_stream(cluster, [target], target_wait=0.3)
-    target.service.loaded = (await cluster.target(model(seed=1))).service.loaded
+    target.service.engine.loaded = (await cluster.target(model(seed=1))).service.engine.loaded
     with pytest.raises(Unavailable):
-        await anext(stream)
+        for _ in range(PAUSED_AFTER):
+            await anext(stream)
 
 
 async def test_a_stream_goes_on_when_its_version_comes_back(cluster, model):

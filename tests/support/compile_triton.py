@@ -66,7 +66,7 @@ def main():
     ops.swiglu(x, x)
     llama = Attention(0, CPU, 32, 8, 128, 1.0, rotary=table, head_norms=table)
     attend(ops, torch.bfloat16, 16, llama)
-    filters = Filters(torch.ones(1, 4), torch.zeros(1, dtype=torch.int64), True)
+    filters = Filters(torch.ones(1, 4), torch.zeros(1, dtype=torch.int64))
     ranking = Ranking(torch.zeros(1, 64, dtype=torch.int64), table, table, table)
     ops.rank(torch.zeros(1, 128256), filters, ranking)
 

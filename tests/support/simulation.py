@@ -98,7 +98,10 @@ class Proposer(ModelProposer):
         last, records = [], self.sessions.records
         for slot, outputs in zip(spans.slots, spans.outputs, strict=True):
             record = records[slot]
-            tokens = [self.sessions.tokens[slot, record["length"] - 1], *record["tree"][: record["nodes"]]]
+            tokens = [
+                self.sessions.tokens[slot, record["length"] - 1],
+                *record["tree"][: record["nodes"]],
+            ]
             last += map(int, tokens[len(tokens) - outputs :])
         records["computed"][spans.slots] += spans.rows
         rows, backlog = spans.rows.sum(), spans.rows - spans.outputs
@@ -167,7 +170,8 @@ class Simulation:
 
     def _replica(self, service, hardware, serve, kind):
         async def call_batch(request, timeout):
-            await asyncio.sleep(0)
+            if service == "Target":
+                await asyncio.sleep(0)
             return serve(request)
 
         with mock.patch("orchestrator.fleet.replica.Link"):
@@ -177,10 +181,16 @@ class Simulation:
         return replica
 
     def _verify(self, request):
-        batch, response, tokens = request.batch, v1.VerifyBatchResponse(), iter(request.batch.tokens)
+        batch, response, tokens = (
+            request.batch,
+            v1.VerifyBatchResponse(),
+            iter(request.batch.tokens),
+        )
         rows = prefill = 0
         given = proposals.unpack(request.proposals)
-        for session, keep, count, proposal in zip(batch.sessions, batch.keeps, batch.counts, given, strict=True):
+        for session, keep, count, proposal in zip(
+            batch.sessions, batch.keeps, batch.counts, given, strict=True
+        ):
             *_, self._held[session] = self._held.get(session), *(next(tokens) for _ in range(count))
             lasts = (self._held[session], *proposal.tokens)
             response.corrections.extend(position(token)[2][self.useless] for token in lasts)
@@ -192,7 +202,9 @@ class Simulation:
             size, rows = (chunk, rows) if prefill else (chunk + rows, 0)
             self.clock.ms += (ms := self.machine.verify_ms(size))
             seen_ms = ms * (1 + (self.noise + 1e-4) * self.rng.expovariate(1))
-            response.outcome.passes.add(rows=size, sequences=len(given), model_ms=seen_ms, prefill_rows=chunk)
+            response.outcome.passes.add(
+                rows=size, sequences=len(given), model_ms=seen_ms, prefill_rows=chunk
+            )
             response.outcome.total_ms += ms
         self.clock.ms += VERIFY_TRIP_MS * bool(given)
         return response
@@ -204,7 +216,10 @@ class Simulation:
         response.outcome.total_ms = ms = clock.ms - started
         is_waited_for = any(request.gammas) and not request.HasField("pending")
         if is_waited_for or (self.machine.is_shared and request.gammas):
-            self.clock.ms, self.stall_ms = self.clock.ms + ms + self.machine.trip_ms + self.stall_ms, 0
+            self.clock.ms, self.stall_ms = (
+                self.clock.ms + ms + self.machine.trip_ms + self.stall_ms,
+                0,
+            )
         else:  # so that the trip shows, though the clock stands still
             response.outcome.total_ms = -self.machine.trip_ms
         return response

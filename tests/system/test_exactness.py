@@ -173,7 +173,9 @@ async def test_samples_follow_the_targets_distribution(
 @pytest.mark.parametrize("rule", RULES)
 async def test_that_test_catches_a_biased_rule(cluster, small_pair, monkeypatch, rule):
     def lenient(tree, acceptance, corrections, r):
-        return honest(tree, [0.3 + 0.7 * value for value in acceptance], corrections, r)
+        hits = (float(token == pick) for token, pick in zip(tree.tokens, corrections, strict=False))
+        values = hits if rule == "coupled" else acceptance
+        return honest(tree, [0.3 + 0.7 * value for value in values], corrections, r)
 
     honest = rules.deepmind
     monkeypatch.setattr(rules, rule, lenient)

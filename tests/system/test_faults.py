@@ -109,7 +109,7 @@ async def test_when_the_drain_time_runs_out_every_client_is_told(cluster, model,
         async for _ in await api.completions.create(model="", prompt="the", **ENDLESS, stream=True):
             started.set()
 
-    started = asyncio.Event()
+    started, stuck, batcher = asyncio.Event(), [], cluster.nodes[0].service.batcher
     whole = api.completions.create(model="", prompt="the", **ENDLESS)
     calls = asyncio.gather(
         client.generate("the", ignore_eos=True), whole, read(), return_exceptions=True
@@ -117,7 +117,7 @@ async def test_when_the_drain_time_runs_out_every_client_is_told(cluster, model,
     await started.wait()
     await until(lambda: cluster.front.service.open_requests == 3)
     if is_stuck:
-        cluster.nodes[0].service.serve = lambda *_: asyncio.Event().wait()
+        batcher.submit = stuck.append
     await cluster.front.stop()
     by_grpc, by_http, streamed = await calls
     assert (type(by_grpc), by_http.status_code, type(streamed)) == (
@@ -126,6 +126,10 @@ async def test_when_the_drain_time_runs_out_every_client_is_told(cluster, model,
         openai.APIError,
     )
     assert all("drain time has run out" in str(error) for error in (by_grpc, by_http, streamed))
+    await asyncio.sleep(0.1)
+    vars(batcher).pop("submit", None)
+    for call in stuck:
+        batcher.submit(call)
     await cluster.wait_until_empty()
 
 

@@ -5,14 +5,15 @@ import math
 import random
 
 import grpc
+import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from draft_service.suffix_index import SuffixIndex
+from orchestrator.speculation.planner import Plan, Planner
 from specserve import v1
-from specserve.errors import SetupError, SpecserveError
-from specserve.rpc.carrier import CarrierStream
+from specserve.errors import SetupError, SpecserveError, from_number
+from specserve.protocol import proposals
 from specserve.rpc.server import Listening
 from tests.support import tiny
 
@@ -92,27 +93,28 @@ async def test_lookup_continues_a_quotation(cluster):
         assert (await draft.Propose(request, b"")).proposal.tokens == PROMPT[5:17]
 
 
-def test_the_index_prefers_long_then_recent_matches():
-    index = SuffixIndex()
-    index.update([1, 2, 3, 7, 9, 2, 3, 8, 9, 2, 3, 6, 1])
-    assert list(index.continuations([2, 3]).items()) == [(7, 3), (6, 2), (8, 2)]
-    assert index.continuations([5, 9]) == {2: 1}
-    assert index.continuations([5]) == {}
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [([1, 2, 3], [7, 6, 8]), ([5, 9], [2]), ([5], []), ([4, 2, 3], [6, 7, 8])],
+)
+async def test_lookup_prefers_long_then_recent_matches(cluster, ending, expected):
+    draft = (await cluster.draft("lookup")).service
+    context = v1.Context(session_id="s", append=[1, 2, 3, 7, 9, 2, 3, 8, 9, 2, 3, 6, 0, *ending])
+    tree = v1.ProposeRequest(context=context, gamma=1, prices=v1.Prices(nodes=[0] * 8))
+    assert sorted((await draft.Propose(tree, b"")).proposal.tokens) == sorted(expected)
+    chain = v1.ProposeRequest(context=context, gamma=1)
+    assert (await draft.Propose(chain, b"")).proposal.tokens == expected[:1]
 
 
 async def test_drafting_ahead_saves_calls_and_keeps_the_text(cluster, model, monkeypatch):
     target, draft = await cluster.target(model()), await cluster.draft(model(noise=0.05))
-    draft.service.ops.hardware_id = "another machine"
-    requests, propose = [], draft.service.proposer.propose
-    monkeypatch.setattr(
-        draft.service.proposer,
-        "propose",
-        lambda s, order: requests.append(order) or propose(s, order),
-    )
+    draft.service.proposer.ops.hardware_id = "another machine"
+    requests, check = [], draft.service.check
+    monkeypatch.setattr(draft.service, "check", lambda r: requests.append(r) or check(r))
     client = await cluster.orchestrator([target], [draft])
-    planner = cluster.front.fleet.targets.replicas[0].planner
-    monkeypatch.setattr(planner, "plan", lambda *_: v1.Prices(nodes=[0, 0], millisecond=1e-9))
-    monkeypatch.setattr(planner, "verify_ms", lambda *_: 10_000)
+    prices = v1.Prices(nodes=[0, 0], millisecond=1e-9)
+    plan = Plan(prices, np.array([2000.0]), 1e9, 0, 1e9, token_ms=1, saving_ms=1e9)
+    monkeypatch.setattr(Planner, "plan", lambda *_: plan)
 
     request = {
         "token_ids": PROMPT,
@@ -123,8 +125,8 @@ async def test_drafting_ahead_saves_calls_and_keeps_the_text(cluster, model, mon
     }
     response = await client.generate(**request)
     assert response.token_ids == (await client.generate(**request, gamma=0)).token_ids
-    assert requests[0].depth == 0  # it read the prompt while the target did
-    waited_for = sum(order.pending is None for order in requests)
+    assert requests[0].gammas == [0]  # it read the prompt while the target did
+    waited_for = sum(not each.HasField("pending") for each in requests)
     assert waited_for < response.num_spec_steps / 2
     assert response.mean_acceptance_length > 1.7
     await cluster.wait_until_empty()
@@ -132,12 +134,8 @@ async def test_drafting_ahead_saves_calls_and_keeps_the_text(cluster, model, mon
 
 async def test_no_request_waits_for_a_remote_draft_to_read_its_prompt(cluster, model, monkeypatch):
     target, draft = await cluster.target(model()), await cluster.draft(model(noise=0.05))
-    draft.service.ops.hardware_id = "another machine"
-
-    async def never_answer(*_):
-        await asyncio.Event().wait()
-
-    monkeypatch.setattr(draft.service, "serve", never_answer)
+    draft.service.proposer.ops.hardware_id = "another machine"
+    monkeypatch.setattr(draft.service.batcher, "submit", lambda _: None)
     client = await cluster.orchestrator([target], [draft])
     response = await client.generate(token_ids=PROMPT, max_tokens=8, ignore_eos=True)
     assert len(response.token_ids) == 8
@@ -180,6 +178,13 @@ async def test_a_busy_port_is_not_shared(cluster):
         SetupError, match=f"cannot listen on 127.0.0.1:{port}: Address already in use"
     ):
         await cluster.draft("lookup", Listening(port=port))
+
+
+async def read_batch(call, method):
+    kind = getattr(v1, f"{method.split('/')[1]}Response")
+    (response,) = [kind.FromString(data) async for data in call]
+    for failure in response.outcome.failures:
+        raise from_number(failure.code, failure.details)
 
 
 def mutate(message, rng):
@@ -242,7 +247,17 @@ async def test_generated_bad_requests_get_honest_answers(cluster, model):
             context=context, gamma=32, prices=prices, pending=v1.Pending(proposal=tree, budget_ms=9)
         ),
     ]
+    openings = [v1.Opening(is_planned=True, logprobs=1), v1.Opening(entry=1, decoding=google)]
+    batch = v1.Batch(
+        openings=openings, sessions=[4, 5], keeps=[0, 0], counts=[3, 2], tokens=PROMPT[:5]
+    )
+    verifying = v1.VerifyBatchRequest(batch=batch)
+    pairs = ((tree, "coupled"), (chain, "google"))
+    proposals.pack([proposals.from_message(*pair) for pair in pairs], verifying.proposals)
+    drafting = v1.ProposeBatchRequest(batch=batch, gammas=[9, 2], prices=prices)
     calls = [
+        *[(target.address, "BatchTarget/VerifyBatch", verifying)] * 2,
+        *((node.address, "BatchDraft/ProposeBatch", drafting) for node in (draft, lookup)),
         *(
             (node.address, "Draft/Propose", request)
             for node in (draft, lookup)
@@ -272,7 +287,6 @@ async def test_generated_bad_requests_get_honest_answers(cluster, model):
         * 3,
     ]
     channels = {address: await open_channel(cluster, address) for address, _, _ in calls}
-    carriers = {node.address: CarrierStream(channels[node.address], ()) for node in cluster.nodes}
     innocent = {"token_ids": PROMPT, "max_tokens": 40, "seed": 1, "ignore_eos": True}
     expected, rng, seen = await client.generate(**innocent), random.Random(0), set()
 
@@ -283,11 +297,12 @@ async def test_generated_bad_requests_get_honest_answers(cluster, model):
             for _ in range(rng.choice([1, 1, 2, 4])):
                 mutate(request, rng)
             data = request.SerializeToString() if rng.random() < 0.97 else rng.randbytes(9)
-            if "Generate" in method or rng.random() < 0.5:
+            if "Batch" in method:
+                rpc = channels[address].stream_stream(f"/specserve.v1.{method}")
+                code = await status_of(read_batch(rpc(iter([data]), timeout=30), method))
+            else:
                 rpc = channels[address].unary_unary(f"/specserve.v1.{method}")
                 code = await status_of(rpc(data, timeout=30))
-            else:
-                code = await status_of(carriers[address].call(method.split("/")[1], data, 30))
             if getattr(request, "fingerprint", "") and code.name == "FAILED_PRECONDITION":
                 continue
             assert code.name in ("OK", "INVALID_ARGUMENT", "NOT_FOUND"), (method, request)

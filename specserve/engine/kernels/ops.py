@@ -44,7 +44,6 @@ class Filters(NamedTuple):
 
     settings: Tensor  # [rows, 4] float32: temperature (0: greedy), top-k (0: off), top-p, min-p
     keys: Tensor  # [rows] int64: see `noise.key`
-    truncates: bool  # whether any row sets top-k or top-p
 
 
 class Ranking(NamedTuple):

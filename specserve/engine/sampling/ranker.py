@@ -27,23 +27,21 @@ class Ranker:
         self._prepared = functools.lru_cache(512)(self._prepare)
 
     def capture_all(self, counts: Sequence[int]) -> None:
-        for variant in itertools.product(self._ops.ranking_rows, counts, (False, True)):
+        for variant in itertools.product(self._ops.ranking_rows, counts):
             self._prepared(*variant)
 
-    def rank(self, rows: int, count: int, truncates: bool) -> Ranking:
+    def rank(self, rows: int, count: int) -> Ranking:
         """The best `count` tokens of at least the first `rows`. The next call overwrites them."""
         if (padded := self._ops.pad_ranking(max(1, rows))) > rows:
             self.settings[rows:padded] = (0, 0, 1, 0)
-        filters, ranking, replay = self._prepared(padded, count, truncates)
+        filters, ranking, replay = self._prepared(padded, count)
         self._ops.upload(self.settings[:padded], filters.settings)
         self._ops.upload(self.keys[:padded], filters.keys)
         replay()
         return ranking
 
-    def _prepare(
-        self, rows: int, count: int, truncates: bool
-    ) -> tuple[Filters, Ranking, Callable[[], None]]:
-        filters = Filters(self._settings[:rows], self._keys[:rows], truncates)
+    def _prepare(self, rows: int, count: int) -> tuple[Filters, Ranking, Callable[[], None]]:
+        filters = Filters(self._settings[:rows], self._keys[:rows])
         buffers = zip((self._tokens, *self._floats), (count, count, count, 3), strict=True)
         ranking = Ranking(*(buffer[: rows * width].view(rows, width) for buffer, width in buffers))
         rank = functools.partial(self._ops.rank, self._logits[:rows], filters, ranking)

@@ -58,7 +58,7 @@ def correct(
     )
     logits.scatter_(1, support, ((p - q).clamp(min=0) * total).log() * temperature + peak)
     ranker.settings[:rows, 1:] = (0, 1, 0)
-    drawn = ranker.rank(rows, 1, truncates=False)
+    drawn = ranker.rank(rows, 1)
     # Nothing is left only where p = q, so that a rejection can come only from rounding.
     is_redrawn = is_sampled & (q[:, :1] > 0) & (drawn.scores[:rows] > -torch.inf)
     return [torch.where(is_redrawn, drawn.tokens[:rows], picks), scores, chances, p[:, 0]]

@@ -20,7 +20,7 @@ from specserve.protocol import noise
 from specserve.protocol.limits import MAX_SUPPORT, MAX_TREE_NODES
 from specserve.protocol.logprobs import LOGPROBS
 
-_TRUNCATES, _BIASES, _PENALISES, _MASKS, _REPORTS = 1, 2, 4, 8, 16
+_BIASES, _PENALISES, _MASKS, _REPORTS = 1, 2, 4, 8
 _GOLDEN, _MIX_1, _MIX_2 = (np.uint64(x) for x in (noise.GOLDEN, noise.MIX_1, noise.MIX_2))
 _SHARED, _DRAFT, _STREAMS = int(noise.Stream.SHARED), int(noise.Stream.DRAFT), len(noise.Stream)
 
@@ -80,7 +80,7 @@ class Sampler:
         if needs & _MASKS:
             self.masks.apply(job, spans)
 
-        ranking = ranker.rank(size, count, bool(needs & _TRUNCATES))
+        ranking = ranker.rank(size, count)
         tensors = list(ranking[:3])
         if q is not None:
             q = q[:size]
@@ -136,7 +136,6 @@ def _describe(
             row += 1
         if outputs[entry]:
             is_short = session.length - session.prompt_length < session.min_tokens
-            needs |= _TRUNCATES * (session.temperature > 0 and (top_k > 0 or session.top_p < 1))
             needs |= _BIASES * (session.has_bias or is_short) | _PENALISES * session.penalises
             needs |= _MASKS * session.has_grammar
             needs |= _REPORTS * (session.logprobs >= 0 and not is_draft)

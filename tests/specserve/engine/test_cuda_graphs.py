@@ -77,7 +77,7 @@ def test_ranking_is_one_graph(count):
     ops = RecordingOps()
     for rows in ops.ranking_rows:
         logits = torch.zeros(rows, 5000)
-        filters = Filters(torch.ones(rows, 4), torch.zeros(rows, dtype=torch.int64), True)
+        filters = Filters(torch.ones(rows, 4), torch.zeros(rows, dtype=torch.int64))
         floats = (torch.ones(rows, width) for width in (count, count, 3))
         out = Ranking(torch.ones(rows, count, dtype=torch.int64), *floats)
         ops.capture(lambda given=(logits, filters, out): ops.rank(*given), ops.device)()
@@ -141,7 +141,7 @@ def test_the_recorder_gives_ranking_no_pool(monkeypatch):
     ops, x = RecordingOps(graphs_allocate=True), torch.ones(2, 4)
     monkeypatch.setattr(ops, "_scratch", lambda *_: torch.empty(1))
     with pytest.raises(GraphFault, match="an allocation"):
-        ops.capture(lambda: ops.rank(x, Filters(x, x, False), Ranking(x, x, x, x)), x.device)
+        ops.capture(lambda: ops.rank(x, Filters(x, x), Ranking(x, x, x, x)), x.device)
 
 
 def test_the_recorder_counts_in_the_threads_that_entered():

@@ -1,27 +1,25 @@
 """The engine on the CUDA ops: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-import itertools
-import os
-import subprocess
-import sys
+import asyncio
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from draft_service.proposer import Proposer
 from specserve import v1
-from specserve.engine import service
+from specserve.engine import engine
 from specserve.engine.devices import open_device
-from specserve.engine.kernels.cuda import graphs
 from specserve.engine.kernels.cuda.ops import CudaOps
-from specserve.engine.kernels.step import Shape
 from specserve.engine.loader import placement
 from specserve.engine.models import llama
+from specserve.engine.sampling import masks
 from specserve.errors import Overloaded, SetupError
+from specserve.options import build_request
+from specserve.protocol import proposals
 from tests.support import tiny
 from tests.support.engine import open_runner, prefill
+from tests.support.recorder import RecordingOps
 
 pytestmark = pytest.mark.triton
 TOKENS = list(range(3, 83))
@@ -39,13 +37,13 @@ def test_logits_match_transformers(model, triton_ops, family):
 async def test_services_give_the_text_that_cpus_give(cluster, model, triton_ops, monkeypatch):
     target, draft = model(**SMALL), model(noise=0.1, **SMALL)
     on_cpu = await cluster.orchestrator([await cluster.target(target, device="cpu")])
-    monkeypatch.setattr(service, "open_device", lambda *_: triton_ops)
+    monkeypatch.setattr(engine, "open_device", lambda *_: triton_ops)
     on_gpu = await cluster.serve(target, draft)
-    monkeypatch.setattr("orchestrator.fleet.sessions._PROPOSE_SECONDS", 600)
+    monkeypatch.setattr("orchestrator.fleet.placement.PROPOSE_SECONDS", 600)
     request = {"token_ids": [5, 6, 7, 5, 6], "max_tokens": 10, "ignore_eos": True, "seed": 3}
     cases = [
         {"temperature": 0.7, "top_p": 0.9, "gamma": 3},
-        {"temperature": 1, "logit_bias": {6: 2}},
+        {"temperature": 1, "logit_bias": {6: 2}, "gamma": 1, "repetition_penalty": 1.2},
         {"temperature": 0, "gamma": 2, "rule": "google"},
     ]
     for case in cases:
@@ -55,36 +53,62 @@ async def test_services_give_the_text_that_cpus_give(cluster, model, triton_ops,
     await cluster.wait_until_empty()
 
 
-@pytest.mark.parametrize("rule", ["coupled", "deepmind"])
-async def test_a_draft_that_works_ahead_waits_once_and_guesses_the_same(
-    cluster, model, rule, monkeypatch
-):
-    draft = (await cluster.draft(model())).service
-    request = v1.ProposeRequest(
-        context=v1.Context(session_id="s", append=TOKENS),
-        decoding=v1.Decoding(rule=rule, sampling=v1.Sampling(seed=1)),
-        gamma=5,
-    )
-    proposals, waits, download = [], [], draft.ops.download
-    monkeypatch.setattr(draft.ops, "download", lambda tensors: waits.append(1) or download(tensors))
-    for steps_ahead, expected_waits in ((1, 5), (32, 1)):
-        waits.clear()
-        draft.proposer = Proposer(steps_ahead)
-        proposals.append((await draft.Propose(request, b"")).proposal)
-        assert len(waits) == expected_waits
-    assert proposals[0].tokens == proposals[1].tokens
-    assert proposals[0].distributions == proposals[1].distributions
+KINDS = [
+    {},
+    {"gamma": None},
+    {"top_p": 0.9, "top_k": 5, "logit_bias": {6: 2}, "repetition_penalty": 1.2, "min_tokens": 9},
+    {"regex": "[a-z]+", "ignore_eos": False},
+    {"logprobs": 3},
+    {"rule": "google"},
+]
 
 
-def test_few_shapes_need_a_graph():
-    padded = set()
-    for rows, blocks, outputs in itertools.product(range(1, 513, 3), repeat=3):
-        if blocks <= rows >= outputs - 1:
-            shape = graphs.pad(Shape(rows, blocks, outputs - 1))
-            assert rows <= shape.rows >= shape.outputs >= outputs - 1
-            assert shape.blocks >= blocks
-            padded.add(shape)
-    assert len(padded) < 150
+async def test_a_round_has_a_budget_that_does_not_grow_with_the_batch(cluster, model, monkeypatch):
+    """Through the services' own threads, with every kind of setting in one batch."""
+    monkeypatch.setattr(engine, "open_device", lambda *_: RecordingOps(max_rows=256))
+    target, draft = [(await start(model())).service for start in (cluster.target, cluster.draft)]
+
+    async def cost(service, ops, request):
+        before, answered = ops.counts.copy(), asyncio.get_running_loop().create_future()
+        service.batcher.submit(service._call("test", request, answered.set_result))
+        outcome = (await answered).outcome
+        assert not (outcome.failures or outcome.deferred or ops.faults)
+        return ops.counts - before
+
+    async def costs(kinds):
+        """Of a second round, whose kept token must move in the cache."""
+        count, chain = len(kinds), v1.Proposal(tokens=[5], parents=[-1])
+        chain.distributions.add(tokens=[5], probabilities=[1])
+        fork, trees, openings = v1.Proposal(tokens=[5, 70], parents=[-1, -1]), [], []
+        for entry, kind in enumerate(kinds):
+            request = build_request(**kind)
+            decoding = v1.Decoding(sampling=request.sampling, rule=request.rule, prompt_length=1)
+            decoding.min_tokens = request.min_tokens
+            decoding.constraint.CopyFrom(request.constraint)
+            openings.append(
+                v1.Opening(entry=entry, decoding=decoding, logprobs=kind.get("logprobs"))
+            )
+            trees.append(
+                proposals.from_message(chain if request.rule else fork, request.rule or "coupled")
+            )
+        for keep, new in ((0, [9]), (1, [70, 71])):
+            batch = v1.Batch(sessions=range(count), keeps=[keep] * count, counts=[len(new)] * count)
+            batch.MergeFrom(v1.Batch(tokens=new * count, openings=[] if keep else openings))
+            verify = v1.VerifyBatchRequest(batch=batch)
+            proposals.pack(trees, verify.proposals)
+            propose = v1.ProposeBatchRequest(batch=batch, gammas=[3] * count)
+            spent = [
+                await cost(target, target.engine.ops, verify),
+                await cost(draft, draft.proposer.ops, propose),
+            ]
+        return spent
+
+    monkeypatch.setattr(masks, "_LEAST_PATIENCE_SECONDS", 60)
+    plain, mixed = await costs([{}] * 2), await costs(KINDS)
+    assert (await costs([{}] * 48), await costs(KINDS * 8)) == (plain, mixed)
+    assert [(spent["syncs"], spent["captures"]) for spent in plain + mixed] == [(1, 0), (3, 0)] * 2
+    assert [(spent["launches"], spent["uploads"]) for spent in plain] == [(4, 4), (6, 9)]
+    assert mixed[0]["launches"] + mixed[0]["uploads"] < 70
 
 
 def test_layers_on_several_devices_give_the_same_logits(model, triton_ops, monkeypatch):
@@ -134,13 +158,13 @@ def test_a_70b_model_spreads_over_the_cards_that_it_needs():
 
 async def test_running_out_of_memory_fails_one_request(cluster, model, monkeypatch):
     client = await cluster.serve(model())
-    runner = cluster.nodes[0].service.runner
+    runner = cluster.nodes[0].service.engine.runner
     prepare = runner.prepare
 
-    def tight(spans, tokens=None):
-        if sum(span.rows for span in spans) > 100:
+    def tight(shape, *spans):
+        if shape.rows > 100:
             raise torch.OutOfMemoryError
-        return prepare(spans, tokens)
+        return prepare(shape, *spans)
 
     request = {"token_ids": [5, 6], "max_tokens": 300, "ignore_eos": True, "seed": 0}
     expected = await client.generate(**request)
@@ -159,22 +183,3 @@ async def test_running_out_of_memory_fails_one_request(cluster, model, monkeypat
 def test_a_device_that_is_not_there_is_refused(name):
     with pytest.raises(SetupError, match=f"--device.* '?{name}"):
         open_device(name)
-
-
-def test_every_kernel_compiles_for_a100_and_h100():
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.support.compile_triton"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    compiled = [line.split() for line in result.stdout.splitlines()]
-    kernels = [
-        "rms_norm",
-        "swiglu",
-        "rotate_and_store",
-        "attend",
-        "combine",
-        "rank_chunks",
-        "merge_chunks",
-    ]
-    assert {(sm, name) for sm, name, _ in compiled} == set(itertools.product(["80", "90"], kernels))
-    assert max(int(shared) for *_, shared in compiled) <= 99 * 1024  # what consumer cards have

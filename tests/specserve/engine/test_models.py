@@ -10,11 +10,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from specserve.engine.models import general
-from specserve.engine.step_buffer import Span
 from specserve.errors import SetupError
-from specserve.protocol.tree import ROOT
+from specserve.protocol.proposals import ROOT
 from tests.support import tiny
-from tests.support.engine import compute, open_runner, prefill
+from tests.support.engine import Sequence, compute, open_runner, path, prefill, prepare
 
 TOKENS = random.Random(0).choices(range(320), k=170)
 
@@ -111,31 +110,27 @@ def test_narrow_types_stay_close(model, ops, family, dtype, as_draft, error):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_any_history_of_trees_and_rollbacks_equals_a_fresh_prefill(model, ops, family, dtype):
     runner, rng = open_runner(model(family, dtype=dtype), ops), random.Random(1)
-    sequences = [runner.new_sequence(b"") for _ in range(3)]
+    sequences = [Sequence(runner) for _ in range(3)]
     for sequence in sequences:  # a common start, so that pages get shared
         sequence.extend(TOKENS[:70])
-        sequence.reuse_prefix()
+        runner.cache.share_prefix(sequence.slot)
         compute(runner, sequence, chunk=rng.randint(1, 40))
-    assert sequences[1].reused == 64
+    assert sequences[1].record["reused"] == 64
 
     for _ in range(25):
         for sequence in sequences:
-            tree, action = sequence.tree, rng.random()
-            if action < 0.2:
-                sequence.truncate(rng.randint(1, len(sequence.tokens)))
-            kept = tree.path(rng.randrange(ROOT, len(tree))) if action < 0.9 else []
-            sequence.extend(kept + rng.choices(range(320), k=rng.choice([1, 1, 1, 12])))
-            for token in rng.sample(range(320), rng.choice([0, 3, 12, 40])):
-                sequence.tree.add(
-                    token, rng.randrange(max(ROOT, len(sequence.tree) - 4), len(sequence.tree))
-                )
-            sequence.reserve(len(sequence.tree))
+            action, keep, tree = rng.random(), len(sequence.tokens), []
+            kept = path(sequence.record, rng.randrange(ROOT, sequence.record["nodes"]))
+            for node, token in enumerate(rng.sample(range(320), rng.choice([0, 3, 12, 40]))):
+                tree.append((token, rng.randrange(max(ROOT, node - 4), node)))
+            new = kept * (action < 0.9) + rng.choices(range(320), k=rng.choice([1, 1, 1, 12]))
+            sequence.extend(new, rng.randint(1, keep) if action < 0.2 else keep, tree)
 
-        spans = [Span(s, s.pending, len(s.tree) + 1) for s in sequences]
-        batch = runner.prepare(spans)().clone().cpu().split([span.outputs for span in spans])
+        spans = [(s, s.pending, int(s.record["nodes"]) + 1) for s in sequences]
+        batch = prepare(runner, spans)().clone().cpu().split([span[-1] for span in spans])
         for sequence, logits in zip(sequences, batch, strict=True):
-            node = rng.randrange(ROOT, len(sequence.tree))
-            fresh = prefill(runner, sequence.tokens + sequence.tree.path(node))
+            node = rng.randrange(ROOT, sequence.record["nodes"])
+            fresh = prefill(runner, sequence.tokens + path(sequence.record, node))
             assert_same(ops, logits[node + 1], fresh[-1])
 
     for sequence in sequences:
@@ -145,10 +140,8 @@ def test_any_history_of_trees_and_rollbacks_equals_a_fresh_prefill(model, ops, f
 
 def test_accepted_guesses_are_not_computed_again(model, ops):
     runner = open_runner(model(), ops)
-    sequence = runner.new_sequence(b"")
-    sequence.extend([5, 6, 7])
-    for token, parent in [(8, ROOT), (9, ROOT), (10, 0), (11, 1)]:
-        sequence.tree.add(token, parent)
+    sequence = Sequence(runner)
+    sequence.extend([5, 6, 7], tree=[(8, ROOT), (9, ROOT), (10, 0), (11, 1)])
     compute(runner, sequence)
     sequence.extend([9, 11, 12])
     assert sequence.pending == 1

@@ -15,7 +15,6 @@ def rank(ops, logits, settings, keys, count):
     filters = Filters(
         torch.tensor(settings, dtype=torch.float32, device=device),
         torch.tensor(keys, device=device),
-        True,
     )
     floats = (torch.empty(rows, width, device=device) for width in (count, count, 3))
     ranking = Ranking(torch.empty(rows, count, dtype=torch.int64, device=device), *floats)

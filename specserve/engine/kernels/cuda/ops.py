@@ -14,7 +14,6 @@ from specserve.engine.kernels.cuda.cache import CudaCache
 from specserve.engine.kernels.ops import Attention, Filters, Ranking
 from specserve.engine.kernels.step import Shape, Step
 from specserve.engine.resources import available_memory
-from specserve.protocol import limits
 
 _HEAVY_TOKENS = 16384  # of a row, that top-k and top-p can set aside to search
 
@@ -28,7 +27,6 @@ class CudaOps:
     page_size = 64
     block_rows = 16
     cheap_rows = 128
-    steps_ahead = limits.MAX_GAMMA
 
     def __init__(self, devices: Sequence[torch.device], max_rows: int = 512) -> None:
         self.devices, self.device = list(devices), devices[0]
