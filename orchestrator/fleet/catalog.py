@@ -21,7 +21,7 @@ class Catalog:
         # A model that is down keeps its name until its addresses are gone or serve another.
         known = {replica.model for replica in self._targets.replicas}
         incumbents = {name: model for name, model in self._incumbents.items() if model in known}
-        for model in counts:
+        for model in (*counts, *filter(None, known)):  # one may have come and gone since last time
             if counts[model] > counts[incumbents.setdefault(model.name, model)]:
                 incumbents[model.name] = model
         for name, model in incumbents.items():

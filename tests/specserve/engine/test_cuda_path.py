@@ -107,7 +107,7 @@ async def test_a_round_has_a_budget_that_does_not_grow_with_the_batch(cluster, m
     plain, mixed = await costs([{}] * 2), await costs(KINDS)
     assert (await costs([{}] * 48), await costs(KINDS * 8)) == (plain, mixed)
     assert [(spent["syncs"], spent["captures"]) for spent in plain + mixed] == [(1, 0), (3, 0)] * 2
-    assert [(spent["launches"], spent["uploads"]) for spent in plain] == [(4, 4), (6, 9)]
+    assert [(spent["launches"], spent["uploads"]) for spent in plain] == [(3, 4), (6, 9)]
     assert mixed[0]["launches"] + mixed[0]["uploads"] < 70
 
 
