@@ -10,6 +10,7 @@ from draft_service.trees import branches, growth, selection
 from draft_service.trees.tables import open_tables
 from specserve import v1
 from specserve.engine.job import Call, Job
+from specserve.engine.records import survey
 from specserve.engine.service import BatchService, trial_batch
 from specserve.errors import require
 from specserve.protocol import limits, proposals
@@ -96,7 +97,8 @@ class DraftService(BatchService):
         out.tokens.extend(tokens.tolist())
         out.parents.extend(parents.tolist())
         out.probabilities.extend(chances.tolist())
-        if not (is_coupled := self.sessions.records["is_coupled"][slots]).all():
+        if survey(self.sessions.records, slots)[1]:
+            is_coupled = self.sessions.records["is_coupled"][slots]
             drawn_from = _certain(tokens, sizes) if q is None else q[call.entries]
             entries = zip(drawn_from, counts, is_coupled.tolist(), strict=True)
             out.distributions.extend(b"" if none else own[:n].tobytes() for own, n, none in entries)

@@ -10,6 +10,7 @@ from specserve import v1
 from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.engine import Engine
 from specserve.engine.job import Job
+from specserve.engine.records import survey
 from specserve.engine.sampling import residuals
 from specserve.engine.sampling.sampler import Samples
 from specserve.engine.service import BatchService, trial_batch
@@ -50,7 +51,7 @@ class TargetService(BatchService):
         sizes, q = job.column(lambda request: request.proposals.sizes), None
         if len(tokens := job.column(lambda request: request.proposals.tokens)):
             self.sessions.plant(job, sizes, tokens, job.column(lambda r: r.proposals.parents))
-            if not (records["is_coupled"][job.slots] | (sizes == 0)).all():
+            if survey(records, job.slots)[1]:
                 q = residuals.read(job, records, sizes, _distributions(job))
 
         positions = sizes + 1

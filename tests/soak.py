@@ -48,21 +48,26 @@ async def load(address, seeds):
 
 
 @contextlib.contextmanager
-def tiny_deployment(cache_gb):
-    """The orchestrator's address, and the process of each service."""
+def tiny_deployment(cache_gb, models="specserve_cli", target_flags=()):
+    """The orchestrator's address, and the process of each service.
+
+    `models` is the module that runs the draft and the target.
+    """
     with tempfile.TemporaryDirectory() as folder, Processes() as processes:
         names, running = ("target", "draft", "orchestrator"), {}
         sockets = {name: f"unix:{folder}/{name}.socket" for name in names}
         engine = ["--threads", 1, "--cache-gb", cache_gb, "--device", "cpu"]
         flags = {
-            "target": ["--model", tiny.save_model(f"{folder}/t"), *engine],
+            "target": ["--model", tiny.save_model(f"{folder}/t"), *engine, *target_flags],
             "draft": ["--model", tiny.save_model(f"{folder}/d", noise=0.1), *engine],
             "orchestrator": ["--targets", sockets["target"], "--drafts", sockets["draft"]],
         }
         for name, socket in sockets.items():
-            process = processes.start(
-                name, *flags[name], "--host", socket, "--log-level", "warning"
-            )
+            options = ["--host", socket, "--log-level", "warning"]
+            if name == "orchestrator":
+                process = processes.start(name, *flags[name], *options)
+            else:
+                process = processes.start(name, *flags[name], *options, module=models)
             running[name] = psutil.Process(process.pid)
         wait_for_replicas(sockets["orchestrator"], targets=1, drafts=1)
         yield sockets["orchestrator"], running

@@ -13,6 +13,7 @@ from draft_service.trees.tables import Tables
 from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.engine import Engine
 from specserve.engine.job import Job
+from specserve.engine.records import survey
 from specserve.engine.sampling.ranker import CANDIDATES
 from specserve.engine.sampling.sampler import Samples
 from specserve.engine.scheduler import Spans
@@ -33,14 +34,12 @@ class ModelProposer(Engine):
     ) -> np.ndarray | None:
         records, slots = tables.records, job.slots
         growth.begin(tables, slots, gammas, True)
-        q, count = None, CANDIDATES
-        if not (is_coupled := records["is_coupled"][slots]).all():
-            q = np.zeros((job.size, gammas.max()), DISTRIBUTION)
-            count = MAX_SUPPORT if records["temperature"][slots[~is_coupled]].any() else count
-
-        room = gammas
-        if (is_planned := records["is_planned"][slots]).any():
-            room = np.where(is_planned & is_coupled & (gammas > 0), MAX_TREE_NODES, gammas)
+        plans, has_q, samples_q = survey(records, slots)
+        q = np.zeros((job.size, gammas.max()), DISTRIBUTION) if has_q else None
+        count, room = MAX_SUPPORT if samples_q else CANDIDATES if plans else 1, gammas
+        if plans:
+            is_tree = records["is_planned"][slots] & records["is_coupled"][slots] & (gammas > 0)
+            room = np.where(is_tree, MAX_TREE_NODES, gammas)
             self._choose(job, tables, budgets)  # what lookup expects can join the first step
             selection.commit(tables, slots)
         spans = self.schedule(job, room, (records["nodes"][slots] + 1) * (gammas > 0))

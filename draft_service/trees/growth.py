@@ -159,7 +159,7 @@ def begin(t: Any, slots: Any, gammas: Any, has_model: bool) -> None:
         if slot < 0:
             continue
         session, state, tree = t.records[slot], t.rounds[slot], t.candidates[slot]
-        if state.epoch == session.epoch:
+        if state.epoch == session.epoch and session.is_planned:
             _learn(t, slot)
         start = state.length if state.epoch == session.epoch else 0
         index(t.tokens[slot], start, session.length, t.heads[slot], t.links[slot])
@@ -188,10 +188,15 @@ def expand(t: Any, slots: Any, outputs: Any, best: Any, scores: Any, q: Any) -> 
         session, state, tree = t.records[slot], t.rounds[slot], t.candidates[slot]
         for at_row in range(first, row):
             node, ranked = session.nodes - (row - at_row), 0
-            while ranked < _MOST_CHILDREN and scores[at_row, ranked] > -np.inf:
+            while ranked < min(_MOST_CHILDREN, best.shape[1]) and scores[at_row, ranked] > -np.inf:
                 ranked += 1
             at = 0 if node == ROOT else state.candidates[node]
-            _add_children(t, slot, at, best[at_row], scores[at_row], ranked)
+            if session.is_planned:
+                _add_children(t, slot, at, best[at_row], scores[at_row], ranked)
+            elif best[at_row, 0] < session.vocab_size:  # a fixed chain has nothing to weigh
+                tree[_child(state, tree, at, best[at_row, 0])].given_parent = t.shared[
+                    0
+                ].first_choice
         if state.is_chain and row > first:
             # Under p/q, whether a token is sent must not depend on which one was drawn.
             is_sent = scores[first, 0] > -np.inf

@@ -14,7 +14,6 @@ from orchestrator.speculation.surroundings import Surroundings
 from orchestrator.speculation.verdict import Verdict
 from orchestrator.speculation.verifying import Verifier
 from orchestrator.text.output import Times
-from specserve.protocol import noise
 
 
 class Loop:
@@ -28,50 +27,38 @@ class Loop:
         self._ready: dict[Stream, None] = {}  # oldest first
         self._in_rounds = 0
         self._lanes: set[asyncio.Task[None]] = set()  # each has a batch in flight
-        self._most_lanes = 1
+        self._most_lanes, self._away_ms = 1, 0.0
 
     def join(self, stream: Stream) -> None:
-        stream.target, stream.resume = (
-            Session(self.target, stream.opening, stream.tokens),
-            self._offer,
-        )
+        stream.target = Session(self.target, stream.opening, stream.tokens)
+        stream.resume = self._offer
         self._offer(stream)
 
     async def _round(self, streams: list[Stream]) -> None:
         """plan → ProposeBatch → VerifyBatch → accept → emit"""
         drafted = await self._drafter.propose(streams, is_hidden=self._most_lanes > 1)
-        if not (verdicts := await self._verifier.verify(streams)):
+        if not (verified := await self._verifier.verify(streams)):
             return
-        started, times = time.perf_counter(), _times(drafted, verdicts.answer)
-        load = nodes = gained = 0
-        for stream, verdict in verdicts.each:
+        answer, verdicts = verified
+        started, times, rows = time.perf_counter(), _times(drafted, answer), 0
+        for stream, verdict in verdicts:
             proposal = verdict.proposal
-
-            def r(node: int, stream: Stream = stream) -> float:
-                seed, position = stream.request.decoding.seed, len(stream.tokens)
-                return noise.uniform(noise.key(seed, position, noise.Stream.TEST), node)
-
-            kept, token = stream.rule(proposal, verdict.acceptance, verdict.corrections, r)
+            kept, own = stream.rule(proposal, verdict.acceptance, verdict.corrections, stream.draw)
             if verdict.overflows:
-                kept, token = verdict.stop_before_overflow(kept, token)
-            new = [proposal.tokens[node] for node in kept]
-            new.append(token)
+                kept, own = verdict.stop_before_overflow(kept, own)
+            new = [*[proposal.tokens[node] for node in kept], own]
 
             # Nothing is rolled back here: the next batches say which tokens to keep.
-            if stream.drafted_to == len(stream.tokens):
-                stream.drafted_to += len(new)
-            stream.tokens += new
-            stream.proposal, load = None, load + 1
-            if stream.request.gamma is None:
-                nodes, gained = nodes + len(proposal.tokens), gained + len(kept)
+            stream.advance(new)
             self._emit(stream, verdict, kept, new, times)
+            rows += len(verdict.corrections)
+            if stream.request.gamma is None:
+                drafted.nodes += len(proposal.tokens)
+                drafted.kept += len(kept)
 
-        self._around.trace.span("accept and emit", started, load)
-        emit_ms = (time.perf_counter() - started) * 1000
-        self.planner.observe(verdicts.answer, drafted, nodes, gained)
-        self._count_lanes(
-            streams, drafted.waited_ms + verdicts.answer.trip_ms + emit_ms, verdicts.rows
-        )
+        self._around.trace.span("accept and emit", started, len(verdicts))
+        self.planner.observe(answer, drafted)
+        self._count_lanes(rows, len(streams), times, (time.perf_counter() - started) * 1000)
 
     def _emit(
         self, stream: Stream, verdict: Verdict, kept: list[int], new: list[int], times: Times
@@ -86,13 +73,15 @@ class Loop:
         if response.finish_reason:
             stream.close()
 
-    def _count_lanes(self, streams: list[Stream], outside_ms: float, rows: int) -> None:
+    def _count_lanes(self, rows: int, streams: int, times: Times, emit_ms: float) -> None:
         """Two half-batches take turns, where the target would otherwise wait for too long."""
-        load, is_split = self._in_rounds + len(self._ready), self._most_lanes > 1
-        self._most_lanes = 1
-        if load > 1 and rows and self._drafter.can_overlap:
-            whole = max(2, rows * load // len(streams))
-            self._most_lanes += self.planner.should_split(whole, outside_ms, is_split)
+        load, lanes = self._in_rounds + len(self._ready), self._most_lanes
+        # What a whole batch spends away from the target. A half spends over half of that.
+        away_ms = (times.draft_ms + times.rpc_ms + emit_ms) * (1.5 if lanes > 1 else 1)
+        self._away_ms += 0.1 * (min(away_ms, 2 * self._away_ms + 1) - self._away_ms)
+        can_split = load > 1 and rows > 0 and self._drafter.can_overlap
+        splits = can_split and self.planner.should_split(rows * load // streams, self._away_ms)
+        self._most_lanes = 2 if splits else 1
 
     def _offer(self, stream: Stream) -> None:
         if stream.can_go_on:

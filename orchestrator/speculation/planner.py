@@ -19,6 +19,7 @@ from specserve.protocol.limits import MAX_TREE_NODES
 
 _ALLOWANCE, _EXPLORING = 0.03, 0.01  # shares of the time: while it wins, and while it loses
 _IN_STEP = 0.8  # of what a batch gains on average, that its slowest request gains too
+_UNSEEN_WAIT = 1.3  # the target's own host and the writes to clients add to the wait
 _MOST_SAVED_MS = 10_000.0
 _MEMORY, _PRIOR_ROUNDS = 0.98, 3.0
 _PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
@@ -31,7 +32,7 @@ _FAIR_DRAFT = 0.12  # its cost over the target's, until that has been seen
 
 @dataclass
 class Drafted:
-    """What a round has spent on its proposals."""
+    """What a round has spent on its proposals, and what it got."""
 
     load: int
     is_hidden: bool  # behind the pass of another half-batch
@@ -39,7 +40,9 @@ class Drafted:
     planned: int = 0  # those of them that could have a draft now
     current: int = 0  # those of them whose text the draft has
     sharers: int = 0  # those that were drafted for
-    rows: int = 0  # without their nodes
+    rows: int = 0  # of the pass, without their nodes
+    nodes: int = 0
+    kept: int = 0
     waited_ms: float = 0.0
     trip_ms: float = 0.0  # the part of that spent in transit
     prefill_ms: float = 0.0  # the part spent on prompts
@@ -74,10 +77,7 @@ class Plan:
 
     def share(self, parts: int) -> v1.Prices:
         """For each of several drafts."""
-        nodes = self.prices.nodes[parts - 1 :: parts] if parts > 1 else None
-        if nodes is None:
-            return self.prices
-        shares = [price / parts for price in nodes]
+        shares = [price / parts for price in self.prices.nodes[parts - 1 :: parts]]
         return v1.Prices(nodes=shares, millisecond=self.prices.millisecond / parts)
 
 
@@ -150,11 +150,10 @@ class Planner:
             saving_ms=(1 - 1 / record.speedup) * plain_ms / load if wins else np.inf,
         )
 
-    def should_split(self, rows: int, outside_ms: float, is_split: bool) -> bool:
-        """Whether two passes of half the rows beat one and the wait for all else."""
-        half, whole = self.costs.lowest(np.array([rows // 2, rows]))
-        whole = max(whole, self.costs.likely(np.array([rows]))[0] if not is_split else 0)
-        return bool(2 * half - whole < outside_ms * (2.5 if is_split else 1.5))
+    def should_split(self, rows: int, away_ms: float) -> bool:
+        """Whether two passes of half the rows take no longer than one and the wait for the next."""
+        half, whole = self.costs.lowest(np.array([max(1, rows // 2), max(2, rows)]))
+        return bool(2 * half - whole < _UNSEEN_WAIT * away_ms)
 
     def observe_draft(self, answer: Answer) -> None:
         self.draft_trip_ms = _follow(self.draft_trip_ms, answer.trip_ms)
@@ -162,8 +161,7 @@ class Planner:
         if rows:
             self._token_ms = _follow(self._token_ms, ms / rows)
 
-    def observe(self, answer: Answer, drafted: Drafted, nodes: int, gained: int) -> None:
-        """The planned requests sent `nodes`, and got `gained` tokens more than a plain round's."""
+    def observe(self, answer: Answer, drafted: Drafted) -> None:
         passes, load, busy_ms = answer.response.outcome.passes, drafted.load, 0.0
         for report in passes:
             self.costs.observe(report.rows, ms := report.model_ms + report.sampling_ms)
@@ -173,16 +171,16 @@ class Planner:
             return
         record, saved_ms = self._records.get(load.bit_length()), -drafted.prefill_ms
         if record and drafted.sharers:
-            saved_ms += self._learn(record, drafted, nodes, gained)
+            saved_ms += self._learn(record, drafted)
         elif record and record.time > _PRIOR_ROUNDS:  # so that a few trials can outweigh old losses
             record.tokens, record.time = record.tokens * _MEMORY, record.time * _MEMORY
         self.balance_ms = min(self.balance_ms + _ALLOWANCE * busy_ms + saved_ms, _MOST_SAVED_MS)
         if record and record.speedup <= 1:
             record.credit_ms += _EXPLORING * busy_ms + saved_ms
 
-    def _learn(self, record: _Record, drafted: Drafted, nodes: int, gained: int) -> float:
+    def _learn(self, record: _Record, drafted: Drafted) -> float:
         """Returns the milliseconds saved."""
-        load, sizes = drafted.load, drafted.rows + np.array([0, nodes])
+        load, sizes = drafted.load, drafted.rows + np.array([0, drafted.nodes])
         plain_ms, verify_ms = (self.costs.likely(sizes) + self._trip_ms).tolist()
         draft_ms = max(0.0, drafted.waited_ms - drafted.prefill_ms)
         if record.draft_ms and record.speedup > 1:  # one stall must not turn speculation off
@@ -192,9 +190,9 @@ class Planner:
         record.draft_ms = _follow(record.draft_ms, max(draft_ms, 1e-3))
         # A batch lasts as long as its slowest request. Tokens of the others may save only rows.
         mean_ms = plain_ms / load
-        row_ms = min(mean_ms, (verify_ms - plain_ms) / max(1, nodes))
+        row_ms = min(mean_ms, (verify_ms - plain_ms) / max(1, drafted.nodes))
         in_step = 1 if load == 1 else _IN_STEP * (drafted.sharers / drafted.planned) ** 2
-        worth_ms = plain_ms + gained * (row_ms + (mean_ms - row_ms) * in_step)
+        worth_ms = plain_ms + drafted.kept * (row_ms + (mean_ms - row_ms) * in_step)
         record.tokens = record.tokens * _MEMORY + worth_ms / plain_ms
         record.time = record.time * _MEMORY + (draft_ms + verify_ms) / plain_ms
         return float(worth_ms - draft_ms - verify_ms)
@@ -204,11 +202,8 @@ class Planner:
         record = self._records.setdefault(load.bit_length(), _Record(_PRIOR_ROUNDS))
         if not record.draft_ms:
             depths = np.arange(1, 5)
-            tokens, sizes = (
-                1 + np.cumsum(_FAIR_ACCEPTANCE**depths) * (1 if load == 1 else _IN_STEP),
-                depths * load,
-            )
-            round_ms = times[np.minimum(sizes, len(times) - 1)] + _FAIR_DRAFT * times[0]
+            tokens = 1 + np.cumsum(_FAIR_ACCEPTANCE**depths) * (1 if load == 1 else _IN_STEP)
+            round_ms = times[np.minimum(depths * load, len(times) - 1)] + _FAIR_DRAFT * times[0]
             hope = np.max(tokens * times[0] / (round_ms + self.draft_trip_ms))
             record.tokens = record.time * min(float(hope), 1.5)
         return record

@@ -11,6 +11,7 @@ from orchestrator.request import Request
 from orchestrator.speculation import rules
 from orchestrator.text.output import Output
 from specserve import v1
+from specserve.protocol import noise
 from specserve.protocol.proposals import Proposal
 
 _BACKLOG = 2  # unread responses, at which a stream leaves the batch until its client reads
@@ -45,6 +46,17 @@ class Stream:
     @property
     def can_go_on(self) -> bool:
         return len(self._unread) < _BACKLOG and not (self.is_in_round or self.awaits_draft)
+
+    def draw(self, node: int) -> float:
+        """The r that the p/q rules test this round's node with."""
+        key = noise.key(self.request.decoding.seed, len(self.tokens), noise.Stream.TEST)
+        return noise.uniform(key, node)
+
+    def advance(self, tokens: list[int]) -> None:
+        if self.drafted_to == len(self.tokens):
+            self.drafted_to += len(tokens)
+        self.tokens += tokens
+        self.proposal = None
 
     def put(self, item: v1.GenerateResponse | Exception) -> None:
         self._unread.append(item)

@@ -1,7 +1,5 @@
 """Sends a round to the target, and deals with the requests that get no verdict."""
 
-from typing import NamedTuple
-
 from orchestrator.fleet import sessions
 from orchestrator.fleet.replica import Replica
 from orchestrator.fleet.served_model import ServedModel
@@ -27,20 +25,16 @@ class Moved(Exception):
         self.cause = cause
 
 
-class Verdicts(NamedTuple):
-    answer: sessions.Answer
-    each: list[tuple[Stream, Verdict]]
-    rows: int  # that those took
-
-
 class Verifier:
     def __init__(
         self, target: Replica[ServedModel], model: ServedModel, around: Surroundings
     ) -> None:
         self._target, self._model, self._around = target, model, around
 
-    async def verify(self, streams: list[Stream]) -> Verdicts | None:
-        """Of those streams that have their proposal."""
+    async def verify(
+        self, streams: list[Stream]
+    ) -> tuple[sessions.Answer, list[tuple[Stream, Verdict]]] | None:
+        """Verdicts for those streams that have their proposal, and that the target has served."""
         self._around.fleet.check_open()
         streams, request = self._fitting(streams), v1.VerifyBatchRequest()
         if not streams:
@@ -59,7 +53,7 @@ class Verifier:
             return None
         self._around.trace.call(self._target, answer, count)
 
-        response, each, start, rows = answer.response, [], 0, 0
+        response, each, start = answer.response, [], 0
         corrections, acceptance = response.corrections[:], response.acceptance[:]
         overflows, logprobs = response.overflows[:], response.logprobs[:] or [b""] * count
         columns = zip(streams, given, response.cached_tokens[:], logprobs, strict=True)
@@ -73,8 +67,8 @@ class Verifier:
             own = overflows and [place - first for place in overflows if first <= place < start]
             picks, ratios = corrections[first:start], acceptance[first : start - 1]
             each.append((stream, Verdict(proposal, picks, ratios, own, cached, reported)))
-            stream.resends, rows = 0, rows + start - first
-        return Verdicts(answer, each, rows)
+            stream.resends = 0
+        return answer, each
 
     def _fitting(self, streams: list[Stream]) -> list[Stream]:
         room, fitting = self._target.info.context_length, []

@@ -123,9 +123,10 @@ class Engine:
     def _run(self, job: Job, spans: Spans, count: int, q: np.ndarray | None) -> Samples | None:
         """All passes are queued before the first is waited for."""
         ops, runner, queued = self.ops, self.runner, []
-        while len(spans.slots):
-            size, prefill, shape = runner.fit(spans.rows, spans.outputs)
-            part, spans = spans.split(size)
+        rest = spans if len(spans.slots) else None
+        while rest:
+            size, prefill, shape = runner.fit(rest.rows, rest.outputs)
+            part, rest = rest.split(size)
             forward = runner.prepare(shape, *part[1:])
             began, start = time.perf_counter(), ops.mark()
             forward()

@@ -33,7 +33,7 @@ class Job:
         for call in calls:
             call.entries = slice(self.size, self.size + len(call.keys))
             self.size = call.entries.stop
-        self.slots = np.full(self.size, -1)  # of the entries' sessions; -1 once one has dropped out
+        self.slots = np.empty(self.size, np.int64)  # of its sessions; -1 once one has dropped out
         self.deferred: list[int] = []
         self.failures: dict[int, SpecserveError] = {}
         self.passes: list[tuple[float, v1.Pass]] = []  # each with the time that it began

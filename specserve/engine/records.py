@@ -122,3 +122,22 @@ def plant(
                 break
             if session.length + session.depths[add_node(session, token, parent)] > limit:
                 faults[entry] = TOO_DEEP
+
+
+@compiled
+def touch(records: Any, slots: Any, now: float) -> None:
+    for slot in slots:
+        if slot >= 0:
+            records[slot].last_used = now
+
+
+@compiled
+def survey(records: Any, slots: Any) -> tuple[bool, bool, bool]:
+    """Whether any session is planned, any has a p/q rule, and any of those samples."""
+    plans = has_q = samples_q = False
+    for slot in slots:
+        if slot >= 0:
+            session = records[slot]
+            plans, has_q = plans or session.is_planned, has_q or not session.is_coupled
+            samples_q = samples_q or (not session.is_coupled and session.temperature > 0)
+    return plans, has_q, samples_q

@@ -26,7 +26,9 @@ class Spans(NamedTuple):
     rows: np.ndarray
     outputs: np.ndarray
 
-    def split(self, count: int) -> "tuple[Spans, Spans]":
+    def split(self, count: int) -> "tuple[Spans, Spans | None]":
+        if count == len(self.slots):
+            return self, None
         return Spans(*[part[:count] for part in self]), Spans(*[part[count:] for part in self])
 
 

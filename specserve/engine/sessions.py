@@ -87,7 +87,7 @@ class Sessions:
             job.fail(entry, self._explain(faults[entry], job.slots[entry], 0, nodes))
 
     def touch(self, slots: np.ndarray) -> None:
-        self.records["last_used"][slots[slots >= 0]] = time.monotonic()
+        records.touch(self.records, slots, time.monotonic())
 
     def rollback(self, key: Key, keep: int) -> None:
         if key not in self.slots or (record := self.records[self.slots[key]])["length"] < keep:

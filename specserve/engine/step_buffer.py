@@ -1,5 +1,6 @@
 """Hands the rows of a pass to the devices."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,11 +18,12 @@ class StepBuffer:
     def __init__(self, ops: Ops, devices: Iterable[torch.device], most_slots: int) -> None:
         self._ops = ops
         pages_per_sequence = -(-most_slots // ops.page_size)
-        self._host = np.empty(ops.max_rows * (5 + 4 + 1 + pages_per_sequence), np.int64)
+        self._host = np.zeros(ops.max_rows * (5 + 4 + 1 + pages_per_sequence), np.int64)
         self._buffers = {
             device: torch.empty(len(self._host), dtype=torch.int64, device=device)
             for device in devices
         }
+        self._starts = functools.lru_cache(256)(self._cut)  # slicing a tensor takes microseconds
 
     def views(self, shape: Shape) -> dict[torch.device, Step]:
         sizes, steps = [shape.rows * 5, shape.blocks * 4, shape.outputs], {}
@@ -34,8 +36,11 @@ class StepBuffer:
         """The arrays are as for `_describe`. Their rows count as computed from here on."""
         ops = self._ops
         used = _describe(*arrays, width, ops.page_size, ops.block_rows, *shape, self._host)
-        for buffer in self._buffers.values():
-            ops.upload(self._host[:used], buffer[:used])
+        for source, destination in self._starts(used + -used % 64):
+            ops.upload(source, destination)
+
+    def _cut(self, size: int) -> list[tuple[np.ndarray, torch.Tensor]]:
+        return [(self._host[:size], buffer[:size]) for buffer in self._buffers.values()]
 
 
 @compiled

@@ -53,11 +53,10 @@ class Server:
         if listening.probe_port is not None:
             self.probe_port = self._bind(listening.probe_port, None)
         if listening.metrics_port is not None:
-            listen(listening.host, listening.metrics_port).close()
+            host = "127.0.0.1" if listening.host.startswith("unix:") else listening.host
+            listen(host, listening.metrics_port).close()
             prometheus_client.ProcessCollector(registry=self.registry)
-            prometheus_client.start_http_server(
-                listening.metrics_port, listening.host, self.registry
-            )
+            prometheus_client.start_http_server(listening.metrics_port, host, self.registry)
 
     @property
     def address(self) -> str:

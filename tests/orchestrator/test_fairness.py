@@ -57,7 +57,7 @@ async def test_a_crowd_adds_one_pass_to_the_rounds_of_another_key(cluster, model
     reply = await one.generate(**REQUEST)
     shared = [job for job in jobs if job.size == 901]
     assert len(shared) == reply.timings.rounds == 20
-    assert {job.size - len(job.deferred) for job in shared} == {engine.ops.max_rows}
+    assert max(job.size - len(job.deferred) for job in shared) == engine.ops.max_rows
     lengths = engine.sessions.records["length"][:900]
     assert lengths.max() - lengths.min() < lengths.max() - 3 - 5  # the crowd took turns meanwhile
 

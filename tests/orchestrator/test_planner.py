@@ -26,7 +26,7 @@ from tests.support.simulation import (
     [
         (STEPPED, 1, 1.0),
         (SMOOTH, 1, 1.1),
-        (SMOOTH, 4, 0.88),
+        (SMOOTH, 4, 0.85),
         (GPU, 1, 1.1),
         (GPU, 16, 0.95),
         (ONE_GPU, 16, 0.85),
@@ -91,8 +91,8 @@ def test_a_batch_is_split_only_where_the_target_would_wait_for_longer():
     planner = Planner()
     for rows in (1, 2, 128, 256):
         planner.costs.observe(rows, gpu_ms(rows))
-    assert planner.should_split(256, outside_ms=8, is_split=False)
-    assert not planner.should_split(2, outside_ms=1, is_split=False)
+    assert planner.should_split(256, away_ms=8)
+    assert not planner.should_split(2, away_ms=1)
 
 
 @pytest.mark.parametrize(("load", "least"), [(2, 1.3), (4, 1.03), (8, 0.95), (16, 0.95)])

@@ -48,8 +48,8 @@ def wait_for_replicas(address, targets, drafts, **options):
 
 
 class Processes(contextlib.ExitStack):
-    def start(self, *arguments, prefix=(), environment=None, **options):
-        command = [*prefix, *COMMAND, *map(str, arguments)]
+    def start(self, *arguments, prefix=(), environment=None, module=COMMAND[-1], **options):
+        command = [*prefix, *COMMAND[:-1], module, *map(str, arguments)]
         process = subprocess.Popen(command, env=os.environ | (environment or {}), **options)
         self.enter_context(process)
         self.callback(process.kill)

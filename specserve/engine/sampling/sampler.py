@@ -59,7 +59,7 @@ class Sampler:
         self._rows = np.zeros((ops.max_rows, 2), np.int64)
 
     def warm_up(self) -> None:
-        self._ranker.capture_all((CANDIDATES, MAX_SUPPORT) if self._is_draft else (1,))
+        self._ranker.capture_all((1, CANDIDATES, MAX_SUPPORT) if self._is_draft else (1,))
         self.masks.warm_up()
 
     def sample(
