@@ -77,7 +77,7 @@ class Loop:
         """Two half-batches take turns, where the target would otherwise wait for too long."""
         load, lanes = self._in_rounds + len(self._ready), self._most_lanes
         # What a whole batch spends away from the target. A half spends over half of that.
-        away_ms = (times.draft_ms + times.rpc_ms + emit_ms) * (1.5 if lanes > 1 else 1)
+        away_ms = (times.draft_ms + times.rpc_ms + emit_ms) * (1.25 if lanes > 1 else 1)
         self._away_ms += 0.1 * (min(away_ms, 2 * self._away_ms + 1) - self._away_ms)
         can_split = load > 1 and rows > 0 and self._drafter.can_overlap
         splits = can_split and self.planner.should_split(rows * load // streams, self._away_ms)

@@ -68,7 +68,7 @@ async def test_a_full_cache_serves_the_oldest_first_and_each_key(cluster, model)
     ended, tasks = [], []
     for token in range(10, 22):
         request = REQUEST | {"token_ids": [token] * 100, "max_tokens": 300}
-        tasks += start(cluster, crowd, [request])
+        tasks.extend(start(cluster, crowd, [request]))
         tasks[-1].add_done_callback(lambda _, token=token: ended.append(token))
         await until(lambda: target.service.session_count + len(ended) >= len(tasks))
     await one.generate(**REQUEST | {"token_ids": [9] * 100})

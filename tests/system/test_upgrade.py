@@ -1,11 +1,9 @@
 """Against release 0.3.0 itself: its text, its client, and a fleet that is half upgraded."""
 
 import asyncio
-import io
 import json
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -42,7 +40,7 @@ def release(tmp_path):
     )
     if archive.returncode:
         pytest.skip("needs the repository's history")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path, filter="data")
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
     return tmp_path
 
 
