@@ -1,3 +1,3 @@
 """What the three services share, and what users import."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"

@@ -1,4 +1,7 @@
-"""Many requests on tiny models, 256 at a time, a third of them cancelled: python -m tests.soak"""
+"""Many requests on tiny models, 256 at a time, a third of them cancelled: python -m tests.soak
+
+Meanwhile another key does its worst. None of the first key's requests may be refused or fail.
+"""
 
 import argparse
 import asyncio
@@ -11,11 +14,12 @@ from collections import Counter
 import psutil
 
 from specserve.client import AsyncClient
-from specserve.errors import DeadlineExceeded, Overloaded
-from tests.support import tiny
+from specserve.errors import DeadlineExceeded
+from tests.support import hostile, tiny
 from tests.support.processes import Processes, wait_for_replicas
 
 STREAMS = 256
+KEYS = ("usual", "hostile")
 
 
 async def load(address, seeds):
@@ -38,17 +42,15 @@ async def load(address, seeds):
             except DeadlineExceeded:
                 assert way == 3
                 outcomes["cancelled"] += 1
-            except Overloaded:
-                outcomes["refused"] += 1
             await stream.aclose()
 
-    async with AsyncClient(address) as client:
+    async with AsyncClient(address, api_key=KEYS[0]) as client, hostile.caller(address, KEYS[1]):
         await asyncio.gather(*(read(client) for _ in range(STREAMS)))
     return outcomes
 
 
 @contextlib.contextmanager
-def tiny_deployment(cache_gb, models="specserve_cli", target_flags=()):
+def tiny_deployment(cache_gb, models="specserve_cli", target_flags=(), keys=()):
     """The orchestrator's address, and the process of each service.
 
     `models` is the module that runs the draft and the target.
@@ -65,16 +67,16 @@ def tiny_deployment(cache_gb, models="specserve_cli", target_flags=()):
         for name, socket in sockets.items():
             options = ["--host", socket, "--log-level", "warning"]
             if name == "orchestrator":
-                process = processes.start(name, *flags[name], *options)
+                process = processes.start(name, *flags[name], *options, "--api-key", ",".join(keys))
             else:
                 process = processes.start(name, *flags[name], *options, module=models)
             running[name] = psutil.Process(process.pid)
-        wait_for_replicas(sockets["orchestrator"], targets=1, drafts=1)
+        wait_for_replicas(sockets["orchestrator"], targets=1, drafts=1, api_key=(*keys, None)[0])
         yield sockets["orchestrator"], running
 
 
 def soak(requests):
-    with tiny_deployment(cache_gb=0.02) as (address, running):
+    with tiny_deployment(cache_gb=0.02, keys=KEYS) as (address, running):
         outcomes, megabytes = Counter(), {name: [] for name in running}
         for part in range(5):
             outcomes += asyncio.run(load(address, range(part, requests, 5)))
