@@ -13,7 +13,7 @@ from tests.support import hostile
 NEIGHBOURS = {
     "none": [],
     "plain": [lambda _: {"ignore_eos": True}],
-    "a recursive grammar": [lambda _: hostile.recursive_grammar()],
+    "a recursive grammar": [hostile.recursive_grammar],
     "three huge schemas": [lambda n, k=k: hostile.huge_schema(3 * n + k) for k in range(3)],
 }
 

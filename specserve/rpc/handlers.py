@@ -1,5 +1,6 @@
 """Wraps every method of a service in the same checks: who is calling, and what went wrong."""
 
+import asyncio
 import functools
 import logging
 import ssl
@@ -58,7 +59,7 @@ class Handlers:
                 async for response in responses:
                     await context.write(response.SerializeToString())
         except grpc.aio.InternalError:  # how a write says that the client has gone
-            return
+            raise asyncio.CancelledError from None  # or gRPC would log that it cannot send a status
         except Exception as error:
             await _abort(context, _for_caller(method, error))
 
@@ -72,8 +73,6 @@ class Handlers:
             await getattr(self._service, method)(
                 read, lambda response: context.write(response.SerializeToString())
             )
-        except grpc.aio.InternalError:
-            return
         except Exception as error:
             await _abort(context, _for_caller(method, error))
 

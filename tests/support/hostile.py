@@ -13,13 +13,18 @@ from specserve.errors import SpecserveError
 from specserve.rpc.security import bearer
 
 
-def recursive_grammar(ways=40):
-    """Arrays in arrays, each of which could be any of many, so that masks get ever slower."""
+def recursive_grammar(number):
+    """Arrays in arrays, each of which could be any of many, so that each mask is slow.
+
+    Every other one takes far longer still, and then fails for its size.
+    """
+    ways = 500 + number if number % 2 else 100
     inner = {"$ref": "#/$defs/a"}
     arrays = [
         {"type": "array", "items": inner, "minItems": 1, "maxItems": n + 1} for n in range(ways)
     ]
-    return {"json_schema": {"$defs": {"a": {"anyOf": [*arrays, {"type": "null"}]}}, **inner}}
+    definitions = {"a": {"anyOf": [*arrays, {"type": "null"}]}}
+    return {"json_schema": {"$defs": definitions, "type": "array", "items": inner, "minItems": 20}}
 
 
 def huge_schema(number, keys=5000):
@@ -45,7 +50,7 @@ async def caller(address, key, stalled_streams=1024):
         grpc.aio.insecure_channel(address, small_window) as channel,
         AsyncClient(address, api_key=key) as client,
     ):
-        makers = (lambda _: recursive_grammar(), huge_schema)
+        makers = (recursive_grammar, huge_schema)
         tasks = [asyncio.create_task(keep_asking(client, make)) for make in makers]
         stub = v1.OrchestratorStub(channel)
         calls = [stub.GenerateStream(request, metadata=bearer(key)) for _ in range(stalled_streams)]
@@ -53,3 +58,4 @@ async def caller(address, key, stalled_streams=1024):
         for each in (*tasks, *calls):
             each.cancel()
         await asyncio.wait(tasks)
+        await asyncio.sleep(0.2)  # so that gRPC hears of those while its event loop lives
