@@ -27,6 +27,7 @@ async def measure(address, makers):
             times.append(time.perf_counter())
         for task in tasks:
             task.cancel()
+        await asyncio.sleep(3)  # so that the next case starts calmly
     first, *gaps = np.diff(times) * 1000
     figures = {"first token": first, "median": np.median(gaps), "p99": np.percentile(gaps, 99)}
     return {name: round(ms) for name, ms in (figures | {"longest": max(gaps)}).items()}

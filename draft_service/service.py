@@ -12,7 +12,7 @@ from specserve import v1
 from specserve.engine.job import Call, Job
 from specserve.engine.records import survey
 from specserve.engine.service import BatchService, trial_batch
-from specserve.errors import require
+from specserve.errors import InvalidRequest, require
 from specserve.protocol import limits, proposals
 from specserve.protocol.decoding import COUPLED, check_count
 from specserve.protocol.proposals import DISTRIBUTION
@@ -49,6 +49,10 @@ class DraftService(BatchService):
             sizes = np.zeros(job.size, np.int64)
             for call in job.calls:
                 sizes[call.entries] = len(call.request.pending.proposal.tokens)
+                if call.request.HasField("pending"):
+                    record = self.sessions.records[job.slots[entry := call.entries.start]]
+                    if not (record["is_planned"] and record["is_coupled"]):
+                        job.fail(entry, InvalidRequest("pending needs prices and the coupled rule"))
             tokens = job.column(lambda request: request.pending.proposal.tokens)
             parents = job.column(lambda request: request.pending.proposal.parents)
             self.sessions.plant(job, sizes, tokens, parents)
@@ -60,8 +64,6 @@ class DraftService(BatchService):
         check_count("prices.nodes", request.prices.nodes, limits.MAX_TREE_NODES)
         batch = v1.ProposeBatchRequest(gammas=[request.gamma], prices=request.prices)
         if request.HasField("pending"):
-            is_coupled = request.decoding.rule in ("", COUPLED)
-            require(is_planned and is_coupled, "pending needs prices and the coupled rule")
             batch.pending.CopyFrom(request.pending)
         elif is_planned and most < request.gamma <= limits.MAX_GAMMA:
             batch.gammas[0] = most

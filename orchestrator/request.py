@@ -17,6 +17,7 @@ from specserve.rpc.priority import step_back
 
 T = TypeVar("T")
 _SMALL_GRAMMARS, _LARGE_GRAMMARS = 4, 2  # that compile at a time
+_LARGE_GRAMMAR_BYTES = 2**15
 _QUICK_BYTES = 4096  # a request this small is read faster than a thread could be woken
 
 
@@ -49,7 +50,7 @@ class RequestReader:
         prompt, thinking = await off_loop_if_large(message.ByteSize(), read_prompt, message, model)
         if not (size := message.constraint.ByteSize()):
             return _read(message, model, prompt, thinking)
-        threads = self._small_grammars if size < _QUICK_BYTES else self._large_grammars
+        threads = self._small_grammars if size < _LARGE_GRAMMAR_BYTES else self._large_grammars
         run = asyncio.get_running_loop().run_in_executor
         return await run(threads, _read, message, model, prompt, thinking)
 

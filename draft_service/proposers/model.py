@@ -38,7 +38,7 @@ class ModelProposer(Engine):
         q = np.zeros((job.size, gammas.max()), DISTRIBUTION) if has_q else None
         count, room = MAX_SUPPORT if samples_q else CANDIDATES if plans else 1, gammas
         if plans:
-            is_tree = records["is_planned"][slots] & records["is_coupled"][slots] & (gammas > 0)
+            is_tree = records["is_planned"][slots] & records["is_coupled"][slots]
             room = np.where(is_tree, MAX_TREE_NODES, gammas)
             self._choose(job, tables, budgets)  # what lookup expects can join the first step
             selection.commit(tables, slots)

@@ -47,7 +47,8 @@ class LoneCalls:
         batch, started = request.batch, time.perf_counter()
         releases = [self._release(number) for number in batch.releases if number in self._sessions]
         for opening in batch.openings:
-            name = f"{opening.request_id}.{secrets.token_hex(16)}"
+            known = self._sessions.get(batch.sessions[opening.entry])
+            name = known.id if known else f"{opening.request_id}.{secrets.token_hex(16)}"
             own = v1.Opening.FromString(opening.SerializeToString())  # not the whole batch's memory
             self._sessions[batch.sessions[opening.entry]] = _Session(name, own)
         if not self._sessions.keys() >= set(batch.sessions):  # they were on a stream of batches

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,10 @@ class Session:
         self.sent = 0  # of those tokens, that the replica is believed to have
         self.skipped = 0  # leading ones that it is not sent
         replica.load += 1
+
+    @property
+    def unsent(self) -> int:
+        return len(self.tokens) - (self.sent or self.skipped)
 
     def close(self) -> None:
         """If the replica is not reached, the session ends with its stream or its time-to-live."""
@@ -86,12 +91,22 @@ async def send(
     started = time.perf_counter()
     response = await replica.link.call_batch(request, timeout)
     call_ms, outcome = (time.perf_counter() - started) * 1000, response.outcome
+    _check(outcome, len(request.batch.sessions))
     unanswered: dict[int, SpecserveError | None] = dict.fromkeys(outcome.deferred)
     for failure in outcome.failures:
         unanswered[failure.entry] = error = from_number(failure.code, failure.details)
         if isinstance(error, NotFound):
             sessions[failure.entry].sent = 0
     return Answer(response, started, call_ms, unanswered)
+
+
+def _check(outcome: v1.Outcome, entries: int) -> None:
+    named = [*outcome.deferred, *[failure.entry for failure in outcome.failures]]
+    is_sound = max(named, default=-1) < entries and 0 <= outcome.total_ms < math.inf
+    for report in outcome.passes:
+        is_sound &= report.rows > 0 and 0 <= report.model_ms + report.sampling_ms < math.inf
+    if not is_sound:
+        raise SpecserveError("the outcome of a batch has an entry or a time that cannot be")
 
 
 async def _flush_releases(replica: Replica[Any]) -> None:

@@ -91,8 +91,12 @@ class DraftCalls:
             if entry not in answer.unanswered:
                 stream.proposal, stream.drafted_to = proposal, len(stream.tokens)
                 drafted.sharers += stream.request.gamma is None
-            elif stream.request.gamma and isinstance(answer.unanswered[entry], NotFound | None):
-                stream.proposal = None  # it sits this round out
+            elif stream.request.gamma:  # it sits this round out, if the next may do better
+                failure = answer.unanswered[entry]
+                if failure is None or (
+                    isinstance(failure, NotFound) and request.batch.keeps[entry]
+                ):
+                    stream.proposal = None
 
     async def _prefill(self, replica: Replica[Any], streams: list[Stream]) -> None:
         while streams := _keep_prefilling(streams, [_is_on(s, replica) for s in streams]):
@@ -120,6 +124,7 @@ class DraftCalls:
         request.gammas.extend([0] * count if is_prefill else [*map(_gamma, streams[:count])])
         try:
             answer = await sessions.send(replica, request, held, timeout)
+            proposals.check_shape(answer.response.proposals, count)
         except SpecserveError as error:
             self._around.report_failure(replica, error, len(streams))
             replica.suspend(placement.probe_draft)
@@ -153,9 +158,8 @@ def _set_back(stream: Stream, error: SpecserveError | None) -> None:
 
 
 def _gamma(stream: Stream) -> int:
-    return min(
-        stream.request.gamma or limits.MAX_GAMMA, stream.final_length - len(stream.tokens) - 1
-    )
+    remaining = stream.final_length - len(stream.tokens)
+    return min(stream.request.gamma or limits.MAX_GAMMA, remaining - 1)
 
 
 def _by_draft(streams: list[Stream]) -> dict[Replica[Any], list[Stream]]:

@@ -94,9 +94,7 @@ class Drafter:
                 continue
             elif (length := len(stream.tokens)) == stream.drafted_to and not session.skipped:
                 admitted += [stream] if plan else []
-            elif not self._shares_hardware(stream) and (
-                not session.sent or length - session.sent > _SHORT_PREFILL
-            ):
+            elif not (self._shares_hardware(stream) or _is_near(session)):
                 if plan or self._planner.is_hopeful(drafted.load):  # it costs the target nothing
                     self._calls.prefill_later(stream)
             elif length == len(stream.request.prompt):  # the first token waits for no draft
@@ -114,10 +112,8 @@ class Drafter:
         can_skip = session.replica.link.takes_batches
         kept = prompt if stream.request.decoding.constraint else length  # a grammar needs it all
         skipped = max(0, min(length - most, kept - 1)) if can_skip else 0
-        is_enough = most >= length - skipped >= min(length, plan.least_tokens)
-        if is_enough and (
-            not has or (session.skipped and (not skipped or length - skipped > 4 * has))
-        ):
+        is_better = not has or (session.skipped and (not skipped or length - skipped > 4 * has))
+        if is_better and most >= length - skipped >= min(length, plan.least_tokens):
             session.sent, session.skipped = 0, skipped
             return plan.spend(length - skipped)
         return bool(has) and plan.spend(length - max(stream.drafted_to, session.sent))
@@ -125,11 +121,7 @@ class Drafter:
     async def _catch_up(self, streams: list[Stream], drafted: Drafted) -> list[Stream]:
         """Start the long prefills, and return the streams that need none."""
         for stream in streams:
-            session = stream.draft
-            is_far = (
-                session and len(stream.tokens) - (session.sent or session.skipped) > _SHORT_PREFILL
-            )
-            if is_far and not stream.draft_task:
+            if stream.draft and stream.draft.unsent > _SHORT_PREFILL and not stream.draft_task:
                 self._calls.prefill_later(stream)
         for task, first in self._calls.start_prefills():
             if self._shares_hardware(first):
@@ -163,10 +155,8 @@ class Drafter:
         if plan is None or proposal is None or stream.draft is None:
             return False
         chances = [1.0]  # of the target's own token, and then of each node's whole path
-        for node, (parent, chance) in enumerate(
-            zip(proposal.parents, proposal.probabilities, strict=True)
-        ):
-            chances.append(chances[parent + 1] * chance if -1 <= parent < node else 0)
+        for parent, chance in zip(proposal.parents, proposal.probabilities, strict=True):
+            chances.append(chances[parent + 1] * chance if 0 <= parent + 1 < len(chances) else 0)
         if sum(chances) < plan.verify_ms(len(proposal.tokens)) * plan.prices.millisecond:
             return False
         stream.proposal, stream.drafted_to = proposal, len(stream.tokens)
@@ -180,6 +170,10 @@ class Drafter:
         if not _hardware(stream):
             return self._target.info.device != "cpu"
         return not self._shares_hardware(stream)
+
+
+def _is_near(session: sessions.Session) -> bool:
+    return session.sent > 0 and session.unsent <= _SHORT_PREFILL
 
 
 def _hardware(stream: Stream) -> str:

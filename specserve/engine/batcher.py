@@ -53,7 +53,7 @@ class Batcher:
     def __init__(
         self, backend: Backend, serve: Callable[[Job], Sequence[Any]], session_ttl: float
     ) -> None:
-        """`serve` gives a response for each call of a job."""
+        """`serve` gives a response for each call of a job. SystemExit ends the process."""
         self._backend, self._serve, self._ttl = backend, serve, session_ttl
         self._sessions, self._turn = backend.sessions, backend.turn
         self._loop = asyncio.get_running_loop()
@@ -94,7 +94,7 @@ class Batcher:
                         self._bell.get(timeout=wait)
                     with self._turn.lock:
                         wait = self._work()
-        except Exception:  # a replica that looked healthy and answered nothing would be worse
+        except BaseException:  # a replica that looked healthy and answered nothing would be worse
             log.exception("the engine has failed")
             os._exit(os.EX_SOFTWARE)
 
@@ -131,7 +131,15 @@ class Batcher:
 
     def _run(self, job: Job) -> None:
         began = time.perf_counter()
-        responses = self._serve(job)
+        try:
+            responses = self._serve(job)
+        except Exception:  # its sessions may be half changed, so they go too
+            log.exception("a batch failed")
+            responses = [SpecserveError("a batch failed; the server's log has the cause")] * len(
+                job.calls
+            )
+            for key in (key for call in job.calls for key in call.keys):
+                self._sessions.release(key)
         for call in job.calls:
             self._sessions.busy.difference_update(call.keys)
         reply = functools.partial(_reply, job.calls, responses)

@@ -85,7 +85,7 @@ class Engine:
     ) -> Samples | None:
         """Compute the spans, and rank `count` tokens at each output. None if all have failed.
 
-        `q` has a `residuals.GUESS` for each output, if any is followed by a p/q rule's draft token.
+        `q` has a `residuals.DRAFT_Q` for each output, if a p/q rule has a draft token.
         """
         try:
             return self._run(job, spans, count, q)
@@ -95,8 +95,8 @@ class Engine:
                 int(spans.entries[spans.rows.argmax()]), Overloaded("the device is out of memory")
             )
             self._drop(job, spans, NotFound("the pass was dropped"))
-        except torch.AcceleratorError:
-            raise  # every later call to the device would fail too
+        except torch.AcceleratorError as error:
+            raise SystemExit from error  # every later call to the device would fail too
         except Exception:
             log.exception("a pass failed")
             self._drop(job, spans, SpecserveError("a pass failed; the server's log has the cause"))

@@ -33,7 +33,7 @@ SESSION = np.dtype(
         *SETTINGS,
         *((name, "?") for name in ("is_coupled", "is_planned", "has_bias", "has_grammar")),
         ("ends", "i8", ENDS),
-        ("tree", "i4", MAX_TREE_NODES),
+        ("tree", "u4", MAX_TREE_NODES),
         ("parents", "i1", MAX_TREE_NODES),
         ("depths", "i1", MAX_TREE_NODES),
         ("lineages", "i8", MAX_TREE_NODES),  # bit i: node i is this one or an ancestor

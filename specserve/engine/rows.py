@@ -1,5 +1,6 @@
 """Tables with a long row for each session, which take memory only where they are written."""
 
+import contextlib
 import mmap
 from typing import Any
 
@@ -16,6 +17,8 @@ class Rows:
         self._bytes = width * size
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         self._memory = mmap.mmap(-1, MAX_SESSIONS * self._bytes, flags)
+        with contextlib.suppress(OSError):  # a kernel with no huge pages
+            self._memory.madvise(mmap.MADV_NOHUGEPAGE)  # or each row in use would take 2 MB
         self.array: np.ndarray = np.frombuffer(self._memory, dtype).reshape(MAX_SESSIONS, width)
 
     def forget(self, slot: int) -> None:

@@ -64,20 +64,23 @@ class BatchService:
         owner, room = object(), asyncio.Semaphore(_UNANSWERED)
         outbox: asyncio.Queue[Any] = asyncio.Queue()
 
-        async def send() -> None:
-            while True:
-                await write(await outbox.get())
-                room.release()
+        async def receive() -> None:
+            try:
+                while await room.acquire() and (request := await read()) is not None:
+                    self.batcher.submit(self._call(owner, request, outbox.put_nowait))
+                for _ in range(_UNANSWERED - 1):  # the caller has finished, but still reads
+                    await room.acquire()
+                outbox.put_nowait(None)
+            except Exception as error:
+                outbox.put_nowait(error)
 
-        sender = asyncio.create_task(send())
-        sender.add_done_callback(lambda task: task.cancelled() or task.exception())  # a hang-up
+        receiver = asyncio.create_task(receive())
         try:
-            while await room.acquire() and (request := await read()) is not None:
-                self.batcher.submit(self._call(owner, request, outbox.put_nowait))
-            for _ in range(_UNANSWERED - 1):  # the caller has finished, but still reads
-                await room.acquire()
+            while (response := _checked(await outbox.get())) is not None:
+                await write(response)
+                room.release()
         finally:
-            sender.cancel()
+            receiver.cancel()
             self._command(owner, lambda: self._release_all(owner))
 
     async def alone(self, context: v1.Context, opening: v1.Opening, request: Any) -> Any:
@@ -96,7 +99,7 @@ class BatchService:
             while self._latest.get(owner) is marker:
                 future = asyncio.get_running_loop().create_future()
                 self.batcher.submit(self._call(owner, request, _settler(future)))
-                outcome = (response := await future).outcome
+                outcome = (response := _checked(await future)).outcome
                 for failure in outcome.failures:
                     raise from_number(failure.code, failure.details)
                 earlier.total_ms += outcome.total_ms
@@ -118,8 +121,7 @@ class BatchService:
     async def change(self, session_id: str, command: Callable[[], object]) -> None:
         """Change a lone session, in place of any call that it is serving."""
         self._latest.pop(session_id, None)
-        if isinstance(error := await self._command(session_id, command), Exception):
-            raise error
+        _checked(await self._command(session_id, command))
 
     async def Release(self, request: v1.ReleaseRequest, caller: bytes) -> v1.ReleaseResponse:
         key = (request.session_id, 0)
@@ -149,6 +151,12 @@ class BatchService:
     def _release_all(self, owner: Hashable) -> None:
         for key in [key for key in self.sessions.slots if key[0] is owner]:
             self.sessions.release(key)
+
+
+def _checked(reply: Any) -> Any:
+    if isinstance(reply, Exception):
+        raise reply
+    return reply
 
 
 def _settler(future: asyncio.Future[Any]) -> Callable[[Any], None]:

@@ -76,7 +76,7 @@ def _describe(
         for place in range(start, start + count):
             address = tables[slot, place // page_size] * page_size + place % page_size
             node, described = place - length, out[row * 5 : row * 5 + 5]
-            token = tokens[slot, place] if node < 0 else np.uint32(session.tree[node])
+            token = tokens[slot, place] if node < 0 else session.tree[node]
             described[TOKEN] = token if token < width else 0  # a draft may lack its target's token
             described[POSITION] = place if node < 0 else length - 1 + session.depths[node]
             described[ADDRESS], described[PREFIX] = address, min(place + 1, length)

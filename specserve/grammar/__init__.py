@@ -63,19 +63,21 @@ class GrammarState:
     def __init__(self, grammars: Grammars, constraint: bytes) -> None:
         self._grammars, self._constraint, self._consumed = grammars, constraint, 0
 
-    def allowed(self, output: Sequence[int], guesses: list[int]) -> bytes:
-        """A bit for each token: 0 if it cannot follow. All 1 if the guesses broke it already."""
+    def allowed(self, output: Sequence[int], drafted: list[int]) -> bytes:
+        """A bit for each token: 0 if it cannot follow. All 1 if `drafted` broke it already."""
         size = self._grammars.mask_bytes
         if new := output[self._consumed :]:
             self._matcher.consume_tokens(list(new))
             self._consumed = len(output)
-        matcher = self._matcher.deep_copy()  # a guess must not leave a trace, not even an error
-        if not matcher.is_error() and matcher.try_consume_tokens(guesses) < len(guesses):
+        matcher = (
+            self._matcher.deep_copy()
+        )  # a draft token must not leave a trace, not even an error
+        if not matcher.is_error() and matcher.try_consume_tokens(drafted) < len(drafted):
             return b"\xff" * size
         try:
             return _mask(matcher)[:size]
         except InvalidRequest:
-            if guesses:  # the output may never come that way, and it will fail then if it does
+            if drafted:  # the output may never come that way, and it will fail then if it does
                 return bytes(size)
             raise
 

@@ -41,7 +41,7 @@ def pack(proposals: Sequence[Proposal], out: v1.Proposals) -> None:
 
 
 def unpack(packed: v1.Proposals) -> list[Proposal]:
-    check_shape(packed, len(packed.sizes))
+    """It must have passed `check_shape`."""
     tokens, parents, probabilities = packed.tokens[:], packed.parents[:], packed.probabilities[:]
     sizes, proposals, end = packed.sizes[:], [], 0
     for size, q in zip(sizes, packed.distributions[:] or [b""] * len(sizes), strict=True):

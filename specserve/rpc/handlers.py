@@ -57,9 +57,7 @@ class Handlers:
         try:
             async with aclosing(self._start(self._identify(context), method, data)) as responses:
                 async for response in responses:
-                    await context.write(response.SerializeToString())
-        except grpc.aio.InternalError:  # how a write says that the client has gone
-            raise asyncio.CancelledError from None  # or gRPC would log that it cannot send a status
+                    await _write(context, response)
         except Exception as error:
             await _abort(context, _for_caller(method, error))
 
@@ -70,9 +68,7 @@ class Handlers:
 
         try:
             self._identify(context)
-            await getattr(self._service, method)(
-                read, lambda response: context.write(response.SerializeToString())
-            )
+            await getattr(self._service, method)(read, functools.partial(_write, context))
         except Exception as error:
             await _abort(context, _for_caller(method, error))
 
@@ -86,6 +82,13 @@ class Handlers:
         certificate = ssl.PEM_cert_to_DER_cert(pem.decode()) if pem else None
         authorization = dict(context.invocation_metadata()).get("authorization")
         return self._access.identify(authorization, certificate)
+
+
+async def _write(context: Any, response: Any) -> None:
+    try:
+        await context.write(response.SerializeToString())
+    except grpc.aio.InternalError:  # how a write says that the caller has gone
+        raise asyncio.CancelledError from None  # or gRPC would log that it cannot send a status
 
 
 def _parse(kind: Any, data: bytes) -> Any:

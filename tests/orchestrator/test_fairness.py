@@ -101,11 +101,11 @@ async def test_a_slow_grammar_holds_up_only_its_own_request(cluster, model, monk
     is_stuck, may_go_on = threading.Event(), threading.Event()
     cluster.callback(may_go_on.set)
 
-    def stuck(state, output, guesses):
+    def stuck(state, output, drafted):
         if b"[ab]" in state._constraint and len(output) > 2:
             is_stuck.set()
             may_go_on.wait()
-        return allowed(state, output, guesses)
+        return allowed(state, output, drafted)
 
     monkeypatch.setattr(grammar.GrammarState, "allowed", stuck)
     tasks = start(cluster, client, [slow] * 3)
@@ -124,7 +124,7 @@ async def test_huge_schemas_that_compile_hold_up_no_new_request(cluster, model, 
         return convert(constraint, *rest) if constraint.regex or may_go_on.wait() else None
 
     monkeypatch.setattr(grammar, "to_lark", slow)
-    start(cluster, client, [{"prompt": "the", "choices": [f"{n}" * 5000]} for n in range(8)])
+    start(cluster, client, [{"prompt": "the", "choices": [f"{n}" * 40_000]} for n in range(8)])
     await until(lambda: cluster.front.service.open_requests == 8)
     assert (await client.generate("the " * 10, regex="a{3}")).text == "aaa"
     assert (await client.generate(**REQUEST, stop=["x" * 1000] * 5)).token_ids

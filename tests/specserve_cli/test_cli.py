@@ -47,7 +47,7 @@ def up(model):
         yield start_up(processes, "--target", model(), "--draft", model(noise=0.05))
 
 
-def test_generate_starts_its_own_services_with_the_familiar_spellings(model):
+def test_generate_starts_its_own_services_with_the_familiar_spellings(model, tmp_path):
     models = [
         "--target_model_name",
         model("bloom"),
@@ -69,10 +69,15 @@ def test_generate_starts_its_own_services_with_the_familiar_spellings(model):
         0,
         "--raw",
         "--json",
+        "-p",
+        "--trace-file",
+        trace := tmp_path / "trace.json",
     )
     response, prompt = json.loads(result.stdout), tiny.byte_level_tokenizer().encode("the cat").ids
     assert response["token_ids"] == tiny.reference_greedy(model("bloom"), prompt, 9)
-    assert (response["seed"], result.stderr, result.returncode) == (0, "", 0)
+    assert (response["seed"], result.returncode) == (0, 0)
+    assert result.stderr == f"The trace is in {trace}; open it in Perfetto.\n"
+    assert {event["pid"] for event in json.loads(trace.read_text())} == {0, 1, 2}
     assert "draft" in response["origins"]
 
 

@@ -1,15 +1,18 @@
 """Rounds as batches: what crosses the wire, and how many are in flight."""
 
 import asyncio
+import itertools
 import json
 
 import grpc
 import pytest
 
+import draft_service.main
 import target_service.main
 from orchestrator.fleet import sessions
 from orchestrator.speculation.planner import Planner
 from specserve import v1
+from specserve.errors import SpecserveError
 from specserve.protocol import limits
 from tests.support import tiny
 from tests.support.cluster import until
@@ -116,6 +119,52 @@ async def test_several_orchestrators_share_passes(cluster, model, monkeypatch, t
     target.service.batcher._serve = lambda job: merged.add(len(job.calls)) or serve(job)
     assert await asyncio.gather(*(outputs(client, True) for client in clients)) == [expected] * 3
     assert max(merged) > 1 or threads == 2
+    await cluster.wait_until_empty()
+
+
+class BrokenDraft:
+    """It takes batches, and answers each in a different wrong way."""
+
+    def __init__(self):
+        self.answers = itertools.cycle(
+            [
+                {"outcome": {"failures": [{"entry": 0, "code": 5}]}, "proposals": {"sizes": [0]}},
+                {"outcome": {"deferred": [9]}, "proposals": {"sizes": [0]}},
+                {"outcome": {"passes": [{"prefill_rows": 1}]}, "proposals": {"sizes": [0]}},
+                {"proposals": {"sizes": [2], "tokens": [5]}},
+                {"proposals": {"sizes": [1], "tokens": [5], "parents": [3]}},
+            ]
+        )
+        self.calls = 0
+
+    async def Info(self, request, caller):
+        return v1.ModelInfoResponse()
+
+    async def ProposeBatch(self, read, write):
+        while request := await read():
+            response = v1.ProposeBatchResponse(proposals={"sizes": [0] * len(request.gammas)})
+            if any(request.gammas):
+                response, self.calls = v1.ProposeBatchResponse(**next(self.answers)), self.calls + 1
+            response.outcome.id = request.batch.id
+            await write(response)
+
+
+async def test_a_broken_draft_of_batches_costs_only_speed(cluster, model, monkeypatch):
+    monkeypatch.setattr("orchestrator.fleet.placement._PROBE_SECONDS", 0)
+    draft = await cluster.fake(draft_service.main, BrokenDraft())
+    client = await cluster.orchestrator([await cluster.target(model())], [draft])
+    request = {"token_ids": [5, 6], "seed": 1, "max_tokens": 200, "ignore_eos": True}
+    expected = await client.generate(**request, gamma=0)
+    assert (await client.generate(**request, gamma=2)).token_ids == expected.token_ids
+    assert draft.service.calls > 10
+
+
+async def test_a_fault_in_one_job_does_not_end_the_replica(cluster, model, monkeypatch):
+    client = await cluster.serve(model())
+    with monkeypatch.context() as patch, pytest.raises(SpecserveError, match="log has the cause"):
+        patch.setattr(cluster.nodes[0].service, "_respond", lambda *_: 1 / 0)
+        await client.generate("the", max_tokens=3)
+    assert (await client.generate("the", max_tokens=1)).token_ids
     await cluster.wait_until_empty()
 
 

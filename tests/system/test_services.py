@@ -255,7 +255,12 @@ async def test_generated_bad_requests_get_honest_answers(cluster, model):
     pairs = ((tree, "coupled"), (chain, "google"))
     proposals.pack([proposals.from_message(*pair) for pair in pairs], verifying.proposals)
     drafting = v1.ProposeBatchRequest(batch=batch, gammas=[9, 2], prices=prices)
+    ahead = v1.ProposeBatchRequest(gammas=[1], prices=prices, pending=v1.Pending(proposal=tree))
+    ahead.batch.CopyFrom(
+        v1.Batch(openings=openings[:1], sessions=[4], keeps=[0], counts=[1], tokens=[5])
+    )
     calls = [
+        (draft.address, "BatchDraft/ProposeBatch", ahead),
         *[(target.address, "BatchTarget/VerifyBatch", verifying)] * 2,
         *((node.address, "BatchDraft/ProposeBatch", drafting) for node in (draft, lookup)),
         *(

@@ -17,7 +17,7 @@ from specserve.protocol.proposals import DISTRIBUTION
 
 # The q of the draft token after a position. That token comes first, and fills the unused places,
 # where repeating it changes nothing. Where no draft token follows, q is all 0.
-GUESS = np.dtype([("tokens", "i8", MAX_SUPPORT), ("q", "f4", MAX_SUPPORT)])
+DRAFT_Q = np.dtype([("tokens", "i8", MAX_SUPPORT), ("q", "f4", MAX_SUPPORT)])
 _FAULTS = (
     "have an entry for each token under the p/q rules",
     "pair distinct tokens with probabilities",
@@ -28,24 +28,24 @@ _FAULTS = (
 
 
 def read(job: Job, records: np.ndarray, sizes: np.ndarray, packed: list[bytes]) -> np.ndarray:
-    """A GUESS for each position of each entry. Entries whose q is no distribution fail."""
+    """A DRAFT_Q for each position of each entry. Entries whose q is no distribution fail."""
     given = np.array([len(data) / DISTRIBUTION.itemsize for data in packed])
     whole = b"".join(d for d, is_whole in zip(packed, given == sizes, strict=True) if is_whole)
-    guesses, faults = np.zeros(sizes.sum() + job.size, GUESS), np.zeros(job.size, np.int64)
-    _read(records, job.slots, sizes, given, np.frombuffer(whole, DISTRIBUTION), guesses, faults)
+    drafts, faults = np.zeros(sizes.sum() + job.size, DRAFT_Q), np.zeros(job.size, np.int64)
+    _read(records, job.slots, sizes, given, np.frombuffer(whole, DISTRIBUTION), drafts, faults)
     for entry in faults.nonzero()[0].tolist():
         job.fail(entry, InvalidRequest(f"proposal.distributions must {_FAULTS[faults[entry] - 1]}"))
-    return guesses
+    return drafts
 
 
 def correct(
-    ops: Ops, ranker: Ranker, logits: Tensor, ranking: Ranking, guesses: np.ndarray
+    ops: Ops, ranker: Ranker, logits: Tensor, ranking: Ranking, drafts: np.ndarray
 ) -> list[Tensor]:
     """The ranking with its tokens corrected, and then p of the draft tokens."""
-    rows = len(guesses)
+    rows = len(drafts)
     picks, scores, chances, normalisers = (tensor[:rows].clone() for tensor in ranking)
     floor, peak, total = normalisers.unsqueeze(-1).unbind(1)
-    support, q = to_device(ops, guesses["tokens"]), to_device(ops, guesses["q"])
+    support, q = to_device(ops, drafts["tokens"]), to_device(ops, drafts["q"])
     temperature, logits = to_device(ops, ranker.settings[:rows, :1]), logits[:rows]
     is_sampled = temperature > 0
 
@@ -64,8 +64,8 @@ def correct(
     return [torch.where(is_redrawn, drawn.tokens[:rows], picks), scores, chances, p[:, 0]]
 
 
-def acceptance(guesses: np.ndarray, p: np.ndarray) -> np.ndarray:
-    q = guesses["q"][:, 0]
+def acceptance(drafts: np.ndarray, p: np.ndarray) -> np.ndarray:
+    q = drafts["q"][:, 0]
     ratios: np.ndarray = np.divide(np.minimum(p, q), q, out=np.zeros_like(q), where=q > 0)
     return ratios
 
@@ -100,7 +100,7 @@ def _copy(given: Any, token: int, vocab_size: int, out: Any) -> int:
 
 @compiled
 def _read(
-    records: Any, slots: Any, sizes: Any, counts: Any, given: Any, guesses: Any, faults: Any
+    records: Any, slots: Any, sizes: Any, counts: Any, given: Any, drafts: Any, faults: Any
 ) -> None:
     row = start = 0
     for entry, slot in enumerate(slots):
@@ -109,6 +109,6 @@ def _read(
             session, faults[entry] = records[slot], not is_whole
             for node in range(size):
                 if not faults[entry]:
-                    q, out = given[start + node], guesses[row + node]
+                    q, out = given[start + node], drafts[row + node]
                     faults[entry] = _copy(q, session.tree[node], session.vocab_size, out)
         row, start = row + size + 1, start + size * is_whole
