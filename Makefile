@@ -26,8 +26,9 @@ test: setup
 # Every dependency at the lowest version that pyproject.toml allows, but for torch: only 2.13 has a
 # small CPU build. Tests whose time goes into kernels or processes are left to `make test`.
 test-lowest: $(LOWEST)/installed
-	$(LOWEST)/bin/pytest $(foreach name,clients generate grammars http loader models reasoning \
-		security services versions,$(shell find tests -name test_$(name).py)) \
+	NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST)/kernels $(LOWEST)/bin/pytest -p no:cacheprovider \
+		$(foreach name,batches clients generate grammars http loader models reasoning security \
+		services versions,$(shell find tests -name test_$(name).py)) \
 		-k 'not (any_history or _cache or triton)'
 
 $(LOWEST)/installed: pyproject.toml

@@ -82,6 +82,7 @@ def many_clients(workload):
                     for name, run in runners if turn % 2 else reversed(runners):
                         totals[name].append(at_once(run, prompts, clients, options)[TOTAL])
             results[clients] = paired(*totals.values())
+            print(f"{clients} clients:", json.dumps(results[clients]), flush=True)
     return results
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 MAX_ROWS = 2048
 _ROWS = np.arange(MAX_ROWS + 1)
+_FEW_ROWS = 4
 _SAMPLES = 4  # kept for each size
 _DOUBT = 0.1  # how much too high a single sample may be
 _FORGET_AFTER = 600  # passes; a size that was unlucky then gets another try
@@ -55,9 +56,12 @@ class PassCosts:
         return self._read(rows, is_likely=False)
 
     def at_most(self, rows: int, more: np.ndarray) -> np.ndarray:
-        """What `more` rows add. Past the largest size seen, each may cost as much as the mean."""
+        """What `more` rows add. Past the largest size seen, each may cost as much as the mean.
+
+        But a pass of very few rows mostly waits for the weights.
+        """
         base, seen = self.likely(np.array([rows]))[0], max(rows, self._largest)
-        unseen = np.maximum(0, rows + more - seen) * (base / rows if rows >= seen else 0)
+        unseen = np.maximum(0, rows + more - seen) * (base / max(rows, _FEW_ROWS) if rows >= seen else 0)
         added: np.ndarray = np.maximum(self.likely(rows + more) - base, unseen)
         return added
 

@@ -17,6 +17,7 @@ from specserve.protocol.decoding import COUPLED
 from specserve.protocol.proposals import NO_PROPOSAL
 
 _SHORT_PREFILL = 64  # tokens, that the draft computes within a round; more take calls of their own
+_FEW_TOKENS = 16
 _TURN_SECONDS = 0.5  # that a target waits for a prefill on its own processors, before a round
 _AHEAD_SHARE = 0.85  # of the time until the verdict, that the draft may spend on the next round
 
@@ -42,7 +43,7 @@ class Drafter:
         if not (fixed or planned):
             return drafted
         drafted.planned = len(planned)
-        drafted.current = sum([stream.drafted_to == len(stream.tokens) for stream in planned])
+        drafted.current = sum([_is_current(stream) for stream in planned])
         rows = len(streams) + sum([stream.request.gamma or 0 for stream in fixed])
         certain = sum([max(0, s.certain_length - len(s.tokens)) for s in planned])
         plan = self._planner.plan(drafted, rows, certain) if planned else None
@@ -170,6 +171,13 @@ class Drafter:
         if not _hardware(stream):
             return self._target.info.device != "cpu"
         return not self._shares_hardware(stream)
+
+
+def _is_current(stream: Stream) -> bool:
+    """The draft has its text, or is computing it in the background, or lacks only a few tokens."""
+    if stream.drafted_to == len(stream.tokens) or stream.draft_task:
+        return True
+    return stream.draft is not None and stream.draft.sent > 0 and stream.draft.unsent < _FEW_TOKENS
 
 
 def _is_near(session: sessions.Session) -> bool:
