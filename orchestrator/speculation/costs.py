@@ -61,7 +61,9 @@ class PassCosts:
         But a pass of very few rows mostly waits for the weights.
         """
         base, seen = self.likely(np.array([rows]))[0], max(rows, self._largest)
-        unseen = np.maximum(0, rows + more - seen) * (base / max(rows, _FEW_ROWS) if rows >= seen else 0)
+        unseen = np.maximum(0, rows + more - seen) * (
+            base / max(rows, _FEW_ROWS) if rows >= seen else 0
+        )
         added: np.ndarray = np.maximum(self.likely(rows + more) - base, unseen)
         return added
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 
-_NICENESS = 10  # about a tenth of a contended core
+_NICENESS = 15  # about a thirtieth of a contended core
 
 
 def step_back(thread_id: int | None = None) -> None:

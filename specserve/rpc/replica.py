@@ -6,7 +6,7 @@ from typing import Protocol
 from google.protobuf.descriptor import ServiceDescriptor
 from prometheus_client import CollectorRegistry
 
-from specserve.rpc.server import Listening, Server, calm_the_collector, termination
+from specserve.rpc.server import Listening, Server, termination, tune_interpreter
 
 
 class ReplicaService(Protocol):
@@ -23,7 +23,7 @@ async def run_replica(
 ) -> None:
     server = Server(descriptor, listening, key_flag="--service-token")
     service = build(server.registry)
-    calm_the_collector()
+    tune_interpreter()
     await server.start(service)
     await termination()
     await server.drain(lambda: service.session_count)

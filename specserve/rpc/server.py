@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -123,10 +124,11 @@ async def wait_while(is_busy: Callable[[], object], seconds: float) -> None:
         await asyncio.sleep(0.05)
 
 
-def calm_the_collector() -> None:
-    """Once loaded, or Python would walk every library in mid-round, and young objects often."""
-    gc.freeze()
+def tune_interpreter() -> None:
+    """Once loaded, so that Python's own pauses stay out of the rounds."""
+    gc.freeze()  # or it would walk every library in mid-round
     gc.set_threshold(20_000)
+    sys.setswitchinterval(0.0005)  # a round takes the GIL often, from a thread that reads a schema
 
 
 async def termination() -> None:
