@@ -44,18 +44,24 @@ class ModelProposer(Engine):
             selection.commit(tables, slots)
         spans = self.schedule(job, room, (records["nodes"][slots] + 1) * (gammas > 0))
 
-        is_first = True
+        held, deferred = slots.copy(), None  # how many, after the first step
         while samples := self._step(job, tables, spans, count):
             if q is not None:
                 _keep_distributions(q, records, spans, samples)
-            for budget in budgets if is_first else ():
-                if budget.drafts_ahead and (own := slots[budget.entries]).min() >= 0:
-                    budget.outcomes = branches.pin_outcomes(tables, own)
+            if deferred is None:
+                deferred = len(job.deferred)
+                for budget in budgets:
+                    if budget.drafts_ahead and (own := slots[budget.entries]).min() >= 0:
+                        budget.outcomes = branches.pin_outcomes(tables, own)
             if not self._choose(job, tables, budgets):
                 break
-            added, is_first = selection.commit(tables, slots), False
+            added = selection.commit(tables, slots)
             (entries,) = added.nonzero()
             spans = Spans(entries, slots[entries], added := added[entries], added)
+        if deferred is not None and (late := job.deferred[deferred:]):
+            # A drawn token may be what made their masks slow, so dropping it would be a bias.
+            slots[late] = held[late]
+            del job.deferred[deferred:]
         return q
 
     def _step(self, job: Job, tables: Tables, spans: Spans, count: int) -> Samples | None:

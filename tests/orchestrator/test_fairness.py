@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from orchestrator.fleet import placement
-from specserve import grammar
+from specserve import grammar, v1
 from specserve.errors import Overloaded
 from specserve.rpc.security import Access, Tls
 from specserve.rpc.server import Listening
@@ -114,6 +114,22 @@ async def test_a_slow_grammar_holds_up_only_its_own_request(cluster, model, monk
     assert not any(task.done() for task in tasks)
     may_go_on.set()
     assert [reply.text for reply in await asyncio.gather(*tasks)] == [expected[0]] * 3
+
+
+async def test_a_token_that_makes_the_drafts_mask_slow_is_still_sent(cluster, model, monkeypatch):
+    draft, allowed = (await cluster.draft(model())).service, grammar.GrammarState.allowed
+    decoding = v1.Decoding(rule="google", prompt_length=1, constraint={"regex": "[a-z]{40}"})
+    context, may_go_on = v1.Context(session_id="s", append=[5]), threading.Event()
+    request = v1.ProposeRequest(context=context, decoding=decoding, gamma=3)
+    await draft.Propose(request, b"")
+    cluster.callback(may_go_on.set)
+
+    def stuck(state, output, drafted):
+        return allowed(state, output, drafted) if not drafted or may_go_on.wait() else None
+
+    monkeypatch.setattr(grammar.GrammarState, "allowed", stuck)
+    proposal = (await asyncio.wait_for(draft.Propose(request, b""), 20)).proposal
+    assert len(proposal.tokens) == len(proposal.distributions) == 1
 
 
 async def test_huge_schemas_that_compile_hold_up_no_new_request(cluster, model, monkeypatch):

@@ -3,9 +3,11 @@
 Its entry is then deferred, and finds the masks ready when it comes again.
 """
 
+import contextlib
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 
 import numpy as np
@@ -21,6 +23,7 @@ from specserve.grammar import Grammars, GrammarState
 from specserve.rpc.priority import step_back
 
 _LEAST_PATIENCE_SECONDS = 0.01  # with one session's masks; more if a pass takes longer
+_MOST_PATIENCES = 8  # for all the masks of a pass
 _IDLE_SECONDS = 30.0  # after which the thread ends
 
 
@@ -62,29 +65,35 @@ class _Follower:
 
 
 class _Worker(threading.Thread):
+    """It ends when it is told to, or has had no work for a while."""
+
     def __init__(self) -> None:
         super().__init__(name="grammars", daemon=True)
-        self.inbox: SimpleQueue[deque[_Follower] | None] = SimpleQueue()
-        self.outbox: SimpleQueue[None] = SimpleQueue()
-        self.since = self.last_used = time.monotonic()
+        self._inbox: SimpleQueue[tuple[deque[_Follower], threading.Event] | None] = SimpleQueue()
+        self.since = time.monotonic()  # when it was last given work, or took up a session
         self.start()
 
-    def run(self) -> None:
-        try:
-            while (followers := self.inbox.get(timeout=2 * _IDLE_SECONDS)) is not None:
-                try:
-                    while True:
-                        self.since = time.monotonic()
-                        followers.popleft().work()
-                except IndexError:
-                    self.outbox.put(None)
-        except Empty:
-            return
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() < self.since + _IDLE_SECONDS
+
+    def give(self, followers: deque[_Follower]) -> threading.Event:
+        self.since = time.monotonic()
+        self._inbox.put((followers, done := threading.Event()))
+        return done
 
     def leave_behind(self) -> None:
         """It finishes the session in hand, when the passes leave it time."""
-        self.inbox.put(None)
+        self._inbox.put(None)
         step_back(self.native_id)
+
+    def run(self) -> None:
+        with contextlib.suppress(Empty):
+            while work := self._inbox.get(timeout=2 * _IDLE_SECONDS):
+                for follower in _drain(work[0]):
+                    self.since = time.monotonic()
+                    follower.work()
+                work[1].set()
 
 
 class GrammarMasks:
@@ -92,6 +101,7 @@ class GrammarMasks:
         self._ops, self._sessions, self._grammars, self._logits = ops, sessions, grammars, logits
         self.pass_ms = 0.0
         self._worker: _Worker | None = None
+        self._slow_worker: _Worker | None = None
         self._left_behind: list[_Follower] = []
 
     def warm_up(self) -> None:
@@ -144,28 +154,28 @@ class GrammarMasks:
         return follower
 
     def _work(self, followers: list[_Follower]) -> None:
-        """Wait for them, but not long for any one."""
+        """Wait for them, but not long for any one, nor for very many that are slow."""
         patience = max(_LEAST_PATIENCE_SECONDS, self.pass_ms / 2000)
-        waiting = deque(follower for follower in followers if follower.seconds <= patience)
-        for follower in followers:
-            if follower.seconds > patience:  # known to be slow
-                (worker := _Worker()).inbox.put(deque([follower]))
-                worker.leave_behind()
-        while waiting:
-            now = time.monotonic()
-            if self._worker is None or now - self._worker.last_used > _IDLE_SECONDS:
+        deadline = time.monotonic() + _MOST_PATIENCES * patience
+        followers.sort(key=lambda follower: follower.seconds or patience)  # the untried come late
+        slow = deque(follower for follower in followers if follower.seconds > patience)
+        waiting = deque(followers[: len(followers) - len(slow)])
+        while waiting and time.monotonic() < deadline:
+            if not (self._worker and self._worker.is_fresh):
                 self._worker = _Worker()
             worker = self._worker
-            worker.since = worker.last_used = now
-            worker.inbox.put(waiting)
-            while (left := worker.since + patience - time.monotonic()) > 0:
-                try:
-                    worker.outbox.get(timeout=left)
-                    return
-                except Empty:
-                    continue
-            worker.leave_behind()
-            self._worker, waiting = None, _take_all(waiting)
+            done = worker.give(waiting)
+            while (left := min(worker.since + patience, deadline) - time.monotonic()) > 0:
+                if done.wait(left):
+                    break
+            else:
+                worker.leave_behind()
+                self._worker, waiting = None, deque(_drain(waiting))
+        if waiting or slow:
+            if not (self._slow_worker and self._slow_worker.is_fresh):
+                self._slow_worker = _Worker()
+                step_back(self._slow_worker.native_id)
+            self._slow_worker.give(waiting + slow)
 
     def _mask(self, rows: list[int], masks: list[bytes]) -> None:
         bits = np.frombuffer(bytearray().join(masks), np.int32).reshape(len(rows), -1)
@@ -173,11 +183,8 @@ class GrammarMasks:
         ops.mask(self._logits, to_device(ops, np.array(rows)), to_device(ops, bits))
 
 
-def _take_all(followers: deque[_Follower]) -> deque[_Follower]:
-    """A worker may be taking from it too."""
-    taken: deque[_Follower] = deque()
-    try:
+def _drain(followers: deque[_Follower]) -> Iterator[_Follower]:
+    """Another thread may be taking from it too."""
+    with contextlib.suppress(IndexError):
         while True:
-            taken.append(followers.popleft())
-    except IndexError:
-        return taken
+            yield followers.popleft()
