@@ -73,10 +73,11 @@ def position(last_token):
 
 
 class Clock:
-    ms = 0.0
+    ms = once_ms = 0.0
 
     def perf_counter(self):
-        return self.ms / 1000
+        now, self.once_ms = self.ms + self.once_ms, 0.0
+        return now / 1000
 
     monotonic = perf_counter
 
@@ -128,7 +129,8 @@ class Simulation:
         where = "one" if machine.is_shared else "two"
         draft = self._replica("Draft", where, self._propose, v1.ProposeBatchRequest)
         fleet = SimpleNamespace(drafts_for=lambda _: [draft], check_open=lambda: None)
-        around = Surroundings(fleet, Metrics(CollectorRegistry()), Trace(None))
+        self._registry = CollectorRegistry()
+        around = Surroundings(fleet, Metrics(self._registry), Trace(None))
         self.loop = Loop(target, SimpleNamespace(fingerprint=""), around)
         self.loop.planner.should_split = lambda *_: False  # one clock cannot show an overlap
 
@@ -166,6 +168,9 @@ class Simulation:
             mock.patch("draft_service.proposers.model.time", self._draft.proposer.clock),
         ):
             asyncio.run(clients())
+        assert not self._registry.get_sample_value(
+            "specserve_failovers_total", {"service": "draft"}
+        )
         return self.clock.ms - started
 
     def _replica(self, service, hardware, serve, kind):
@@ -220,8 +225,8 @@ class Simulation:
                 self.clock.ms + ms + self.machine.trip_ms + self.stall_ms,
                 0,
             )
-        else:  # so that the trip shows, though the clock stands still
-            response.outcome.total_ms = -self.machine.trip_ms
+        else:  # only the caller sees this time pass, since the target works meanwhile
+            self.clock.once_ms = ms + self.machine.trip_ms
         return response
 
 
