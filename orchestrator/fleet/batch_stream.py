@@ -1,7 +1,6 @@
 """The caller's end of ProposeBatch or VerifyBatch."""
 
 import asyncio
-import contextlib
 import itertools
 from typing import Any
 
@@ -19,7 +18,8 @@ class BatchStream:
         self._loop = asyncio.get_running_loop()
         self._ids, self._writing = itertools.count(), asyncio.Lock()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
-        self.is_open = True
+        self.is_open, self._has_written = True, False
+        self._first_writes: list[asyncio.Task[None]] = []
         self._reader = asyncio.create_task(self._read())
 
     async def call(self, request: Any, timeout: float) -> Any:
@@ -27,25 +27,31 @@ class BatchStream:
         future = self._waiting[request.batch.id] = self._loop.create_future()
         timer = self._loop.call_later(timeout, self._time_out, timeout)
         try:
-            async with self._writing:
-                # A write fails when the stream has ended, which the reader will see too.
-                with contextlib.suppress(
-                    grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError
-                ):
-                    await self._call.write(request.SerializeToString())
-        except asyncio.CancelledError:  # which is also how a write learns of `close`
-            if (task := asyncio.current_task()) and task.cancelling():
-                future.cancel()
-                timer.cancel()
-                raise
-        try:
+            if self._has_written:
+                await self._write(request)
+            else:  # gRPC never wakes a first write whose call is cancelled while it connects
+                self._first_writes.append(asyncio.create_task(self._write(request)))
             return await future
         finally:
             timer.cancel()
 
+    async def _write(self, request: Any) -> None:
+        """It fails when the stream has ended, which the reader will see too."""
+        try:
+            async with self._writing:
+                await self._call.write(request.SerializeToString())
+            self._has_written = True
+        except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
+            return
+        except asyncio.CancelledError:  # which is also how a write learns of `close`
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+
     def close(self, error: SpecserveError | None = None) -> None:
         self.is_open = False
         self._call.cancel()
+        for write in self._first_writes:
+            write.cancel()
         for future in self._waiting.values():
             if not future.done():
                 future.set_exception(error or Unavailable("the stream of batches has ended"))

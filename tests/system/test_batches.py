@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import socket
 
 import grpc
 import pytest
@@ -10,9 +11,10 @@ import pytest
 import draft_service.main
 import target_service.main
 from orchestrator.fleet import sessions
+from orchestrator.fleet.link import Credentials, Link
 from orchestrator.speculation.planner import Planner
 from specserve import v1
-from specserve.errors import SpecserveError
+from specserve.errors import DeadlineExceeded, SpecserveError
 from specserve.protocol import limits
 from tests.support import tiny
 from tests.support.cluster import until
@@ -166,6 +168,15 @@ async def test_a_fault_in_one_job_does_not_end_the_replica(cluster, model, monke
         await client.generate("the", max_tokens=3)
     assert (await client.generate("the", max_tokens=1)).token_ids
     await cluster.wait_until_empty()
+
+
+async def test_a_batch_times_out_while_its_stream_is_still_connecting(cluster):
+    silent = cluster.enter_context(socket.create_server(("127.0.0.1", 0)))
+    link = Link("Draft", address := f"127.0.0.1:{silent.getsockname()[1]}", address, Credentials())
+    link.takes_batches = True
+    cluster.push_async_callback(link.close)
+    with pytest.raises(DeadlineExceeded):
+        await asyncio.wait_for(link.call_batch(v1.ProposeBatchRequest(), 0.2), 8)
 
 
 async def test_past_the_most_sessions_the_least_recent_goes(cluster):
