@@ -4,6 +4,7 @@ import asyncio
 import logging
 import ssl
 import threading
+import time
 
 import httpx
 import pytest
@@ -11,7 +12,7 @@ import trustme
 
 from orchestrator.fleet import placement
 from specserve import grammar, v1
-from specserve.errors import Overloaded
+from specserve.errors import InvalidRequest, Overloaded
 from specserve.rpc.security import Access, Tls
 from specserve.rpc.server import Listening
 from tests.support.cluster import until
@@ -130,6 +131,20 @@ async def test_a_token_that_makes_the_drafts_mask_slow_is_still_sent(cluster, mo
     monkeypatch.setattr(grammar.GrammarState, "allowed", stuck)
     proposal = (await asyncio.wait_for(draft.Propose(request, b""), 20)).proposal
     assert len(proposal.tokens) == len(proposal.distributions) == 1
+
+
+async def test_a_slow_grammar_that_fails_says_so(cluster, model, monkeypatch):
+    client = await cluster.serve(model())
+
+    def slow_failure(*_):
+        end = time.thread_time() + 0.05
+        while time.thread_time() < end:
+            pass
+        raise InvalidRequest("constraint: too complex")
+
+    monkeypatch.setattr(grammar.GrammarState, "allowed", slow_failure)
+    with pytest.raises(InvalidRequest, match="too complex"):
+        await client.generate("the", regex="a+", timeout=5)
 
 
 async def test_huge_schemas_that_compile_hold_up_no_new_request(cluster, model, monkeypatch):

@@ -41,10 +41,10 @@ class _Follower:
 
     def ask(self, new: list[int], paths: list[list[int]]) -> None:
         self.output += new
-        if new or self.error:
+        if new:
             self._answers, self.error = {}, None
         self._paths = paths
-        self.is_working = any(tuple(path) not in self._answers for path in paths)
+        self.is_working = not self.error and any(tuple(path) not in self._answers for path in paths)
 
     def work(self) -> None:
         started = time.thread_time()
