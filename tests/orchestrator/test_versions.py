@@ -89,11 +89,15 @@ async def test_a_change_of_model_fails_no_request_and_needs_no_restart(cluster, 
         while True:
             texts.append((await client.generate(**GREEDY)).token_ids)
 
+    def upgraded():
+        return sum(r.info.model == model(seed=1) for r in cluster.front.fleet.targets.ready)
+
     askers = asyncio.gather(*(ask() for _ in range(4)))
-    for target in targets:
+    await until(lambda: texts or askers.done())
+    for count, target in enumerate(targets, 1):
         await target.server.drain(lambda target=target: target.service.session_count)
         await cluster.replace(target, model(seed=1))
-        await until(lambda: in_service(cluster) == 2 or askers.done(), seconds=5)
+        await until(lambda count=count: upgraded() == count or askers.done())
     await until(lambda: texts[-1] == greedy(model(seed=1)) or askers.done())
     askers.cancel()
     with contextlib.suppress(asyncio.CancelledError):
