@@ -9,6 +9,7 @@ from torch import Tensor
 from specserve.engine.compiling import compiled, helper
 from specserve.engine.job import Job
 from specserve.engine.kernels.ops import Ops
+from specserve.engine.kernels.splitmix import GOLDEN, mix
 from specserve.engine.sampling import adjustments, residuals
 from specserve.engine.sampling.logprobs import Logprobs
 from specserve.engine.sampling.masks import GrammarMasks
@@ -21,7 +22,6 @@ from specserve.protocol.limits import MAX_SUPPORT, MAX_TREE_NODES
 from specserve.protocol.logprobs import LOGPROBS
 
 _BIASES, _PENALISES, _MASKS, _REPORTS = 1, 2, 4, 8
-_GOLDEN, _MIX_1, _MIX_2 = (np.uint64(x) for x in (noise.GOLDEN, noise.MIX_1, noise.MIX_2))
 _SHARED, _DRAFT, _STREAMS = int(noise.Stream.SHARED), int(noise.Stream.DRAFT), len(noise.Stream)
 
 
@@ -99,17 +99,10 @@ class Sampler:
 
 
 @helper
-def _mix(x: Any) -> Any:
-    x = (x ^ x >> np.uint64(30)) * _MIX_1
-    x = (x ^ x >> np.uint64(27)) * _MIX_2
-    return x ^ x >> np.uint64(31)
-
-
-@helper
 def _key(seed: Any, position: int, stream: int) -> Any:
     """`noise.key`, in words that wrap around."""
-    step = np.uint64(position * _STREAMS + stream) * _GOLDEN
-    return np.int64(_mix(_mix(seed + _GOLDEN) + step) >> np.uint64(1))
+    step = np.uint64(position * _STREAMS + stream) * GOLDEN
+    return np.int64(mix(mix(seed + GOLDEN) + step) >> np.uint64(1))
 
 
 @compiled

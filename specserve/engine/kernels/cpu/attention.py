@@ -14,15 +14,14 @@ from specserve.engine.kernels.cpu.intrinsics import (
     FLOAT16,
     FLOAT32,
     arguments,
-    exp,
     floats,
+    inline,
     integers,
     kernel,
-    largest,
     record_at,
-    to_int32,
 )
 from specserve.engine.kernels.cpu.machine import PANEL, TILE_ROWS
+from specserve.engine.kernels.cpu.softmax import ONE, exp, exponentiate, largest
 from specserve.engine.kernels.step import (
     ANCESTORS,
     END,
@@ -36,7 +35,6 @@ from specserve.engine.kernels.step import (
 ATTEND = arguments(
     f"{LAYOUT} qkv heads rows row_count blocks pages window slopes out", "scale soft_cap"
 )
-_ONE = 2**30  # weight 1 in the integer sum
 
 _float32 = tile.tile_product(tile.Float32())
 _float16 = tile.tile_product(tile.Float16())
@@ -63,10 +61,16 @@ def _multiply(
 
 
 @kernel
-def _clear(x: Any) -> None:
+def _fill(x: Any, value: float) -> None:
     flat = floats(np.int64(x.ctypes.data), x.size)
     for i in range(len(flat)):
-        flat[i] = 0
+        flat[i] = value
+
+
+@inline
+def _scale(x: Any, factor: Any, out: Any) -> None:
+    for i in range(len(x)):
+        out[i] = x[i] * factor
 
 
 @kernel
@@ -86,27 +90,23 @@ def _bias_and_mask(a: Any, scores: Any, start: int, row: Any, head: int) -> None
             scores[i] -= slope * np.float32(position - start - i)
     for i in range(min(oldest, prefix) - start):
         scores[i] = -np.inf
-    key_position = prefix
-    for slot in range(prefix, start + len(scores)):
+    key_position, slot = prefix, prefix - start
+    while ancestors:
         seen = ancestors & 1
-        ancestors >>= 1
         if seen and key_position >= oldest:
-            scores[slot - start] -= slope * np.float32(position - key_position)
+            scores[slot] -= slope * np.float32(position - key_position)
         else:
-            scores[slot - start] = -np.inf
-        key_position += seen
+            scores[slot] = -np.inf
+        key_position, slot, ancestors = key_position + seen, slot + 1, ancestors >> 1
+    _fill(scores[slot:], -np.inf)
 
 
 @kernel
 def _exponentiate(scores: Any) -> Any:
     """Turn scores into weights, and return the factor that makes them add up to 1."""
-    peak = largest(np.int64(scores.ctypes.data), len(scores))
-    total, overflows = 0, np.int32(0)
-    for i in range(len(scores)):
-        overflows |= np.int32(scores[i] != scores[i])  # `exp` would turn the NaN into a weight
-        scores[i] = exp(scores[i] - peak)
-        total += to_int32(scores[i] * np.float32(_ONE) + np.float32(0.5))
-    return np.float32(np.nan if overflows else _ONE / total)
+    address = np.int64(scores.ctypes.data)
+    total = exponentiate(address, len(scores), largest(address, len(scores)))
+    return np.float32(np.nan if total < 0 else ONE / total)
 
 
 @kernel
@@ -128,12 +128,11 @@ def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scrat
     mixed = floats(scratch + queries.size * 4, (count, width))
     # An odd number of cache lines in a row keeps the rows in different sets of the cache.
     scores = floats(scratch + queries.size * 8, (count, page_count * PANEL + 16))
-    _clear(mixed)
-    _clear(scores)
+    _fill(mixed, 0.0)
+    _fill(scores, 0.0)
     for query in range(count):
         row, member = divmod(first + query, group)
-        for i in range(a.head_dim):
-            queries[query, i] = qkv[row, kv_head * group + member, i] * scale
+        _scale(qkv[row, kv_head * group + member], scale, queries[query])
 
     for index in range(page_count):
         keys = a.keys + page_offset(a, kv_head, pages[index])
@@ -158,8 +157,7 @@ def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scrat
 
     for query in range(count):
         row, member = divmod(first + query, group)
-        for i in range(a.head_dim):
-            out[row, kv_head * group + member, i] = mixed[query, i] * factors[query]
+        _scale(mixed[query, : a.head_dim], factors[query], out[row, kv_head * group + member])
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""What the kernels need and Numba lacks: raw addresses, atomics, 16-bit floats, a vector exp."""
+"""What the kernels need and Numba lacks: raw addresses, atomics and 16-bit floats."""
 
 from typing import Any
 
@@ -34,9 +34,10 @@ def arguments(integers: str, reals: str = "") -> np.dtype:
     return np.dtype(fields)
 
 
-def call(builder: Any, name: str, returns: Any, *values: Any) -> Any:
+def call(builder: Any, name: str, returns: Any, *values: Any, **options: Any) -> Any:
     kind = ir.FunctionType(returns, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    return builder.call(function, values, **options)
 
 
 @intrinsic
@@ -143,7 +144,6 @@ from_float16 = _conversion(
     types.int16, types.float32, lambda b, x: b.fpext(b.bitcast(x, ir.HalfType()), F32)
 )
 to_int32 = _conversion(types.float32, types.int32, lambda b, x: b.fptosi(x, I32))
-leading_zeros = _conversion(types.uint64, types.int64, lambda b, x: b.ctlz(x, ir.IntType(1)(0)))
 
 
 @intrinsic
@@ -152,42 +152,3 @@ def fma(typer: Any, a: Any, b: Any, c: Any) -> Any:
         return call(builder, "llvm.fmuladd.f32", F32, *values)
 
     return types.float32(types.float32, types.float32, types.float32), build
-
-
-@intrinsic
-def largest(typer: Any, address: Any, count: Any) -> Any:
-    """The largest of `count` floats, ignoring NaN. LLVM will not vectorise this by itself."""
-    lanes = 16
-    vector = ir.VectorType(F32, lanes)
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def fold(kind: Any, best: Any, start: Any, stop: Any, stride: int) -> Any:
-            cell = cgutils.alloca_once_value(builder, best)
-            with cgutils.for_range_slice(builder, start, stop, I64(stride)) as (index, _):
-                where = builder.add(values[0], builder.mul(index, I64(4)))
-                item = builder.load(builder.inttoptr(where, kind.as_pointer()), align=4)
-                held = builder.load(cell)
-                builder.store(
-                    builder.select(builder.fcmp_ordered(">", item, held), item, held), cell
-                )
-            return builder.load(cell)
-
-        whole = builder.and_(values[1], I64(-lanes))
-        best = fold(vector, vector([-np.inf] * lanes), I64(0), whole, lanes)
-        best = call(builder, f"llvm.vector.reduce.fmax.v{lanes}f32", F32, best)
-        return fold(F32, best, whole, values[1], 1)
-
-    return types.float32(types.int64, types.int64), build
-
-
-@inline
-def exp(x: Any) -> Any:
-    """e**x within 3e-7, and 0 below e**-87, in operations that LLVM can vectorise."""
-    x = min(x, np.float32(88))
-    shifted = fma(x, 1.4426950408889634, 12582912.0)  # adding 1.5 * 2**23 rounds to an integer
-    twos = shifted - np.float32(12582912.0)
-    rest = fma(twos, 2.1219444005469057e-4, fma(twos, -0.693359375, x))  # ln 2 in two parts
-    series = fma(fma(fma(rest, 1 / 720, 1 / 120), rest, 1 / 24), rest, 1 / 6)
-    series = fma(fma(fma(series, rest, 0.5), rest, 1.0), rest, 1.0)
-    result = series * from_bits((to_bits(shifted) + 127) << 23)
-    return result if x > np.float32(-87) else np.float32(0)

@@ -8,7 +8,6 @@ from specserve.engine.kernels.cpu.intrinsics import (
     FLOAT16,
     FLOAT32,
     arguments,
-    exp,
     floats,
     from_bfloat16,
     from_float16,
@@ -18,6 +17,7 @@ from specserve.engine.kernels.cpu.intrinsics import (
     record_at,
     reduction,
 )
+from specserve.engine.kernels.cpu.softmax import exp
 
 GATHER = arguments("table element_type width indices index_stride out")
 

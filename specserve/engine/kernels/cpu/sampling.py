@@ -7,26 +7,24 @@ import numpy as np
 
 from specserve.engine.kernels.cpu.intrinsics import (
     arguments,
-    exp,
     floats,
+    fma,
     from_bits,
     halves,
     inline,
     integers,
     kernel,
-    largest,
-    leading_zeros,
     record_at,
     reduction,
     to_bits,
 )
-from specserve.protocol.noise import GOLDEN, MIX_1, MIX_2
+from specserve.engine.kernels.cpu.softmax import exp, largest
+from specserve.engine.kernels.splitmix import GOLDEN, mix
 
 MASK = arguments("logits stride width rows bits words")
 RANK = arguments("logits stride width settings keys count tokens scores probabilities normalisers")
-_GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)
-_LOWEST = np.finfo(np.float32).min
-_RUN = 64  # tokens that one comparison can rule out
+_LOWEST, _NEVER = np.finfo(np.float32).min, np.float32(-np.inf)
+_RUN = 256  # tokens that one comparison can rule out
 
 
 def scratch_bytes(width: int) -> int:
@@ -47,10 +45,7 @@ def mask(record: int, task: int, scratch: int) -> None:
 @inline
 def _hash(key: int, token: int) -> Any:
     """The bits behind `noise.uniform`."""
-    x = np.uint64(key) + np.uint64(token) * _GOLDEN
-    x = (x ^ x >> np.uint64(30)) * _MIX_1
-    x = (x ^ x >> np.uint64(27)) * _MIX_2
-    return x ^ x >> np.uint64(31)
+    return mix(np.uint64(key) + np.uint64(token) * GOLDEN)
 
 
 @inline
@@ -110,34 +105,64 @@ def _filter(logits: Any, settings: Any, peak: Any, scratch: int) -> tuple[Any, f
 
 
 @kernel
+def _bound(logits: Any, first: int, floor: Any, temperature: float, key: int, out: Any) -> None:
+    """What each score stays below, in operations that LLVM can vectorise.
+
+    The noise is below -log(uniform), and a float's bits, read as a number, are just below its log.
+    """
+    if not temperature:
+        for i in range(len(logits)):
+            out[i] = logits[i] if logits[i] >= floor else _NEVER
+        return
+    scale = np.float32(temperature * math.log(2))
+    for i in range(len(logits)):
+        uniform = np.float32(np.int32(_hash(key, first + i) >> np.uint64(40)))  # times 2**24
+        halvings = fma(np.float32(to_bits(uniform)), -(2.0**-23), 127 + 24 + 0.001)
+        out[i] = fma(halvings, scale, logits[i]) if logits[i] >= floor else _NEVER
+
+
+@kernel
+def _find(values: Any, value: Any) -> int:
+    first = np.int32(_RUN)
+    for i in range(len(values)):
+        first = min(first, np.int32(i) if values[i] == value else np.int32(_RUN))
+    return int(first)
+
+
+@inline
+def _insert(tokens: Any, scores: Any, token: int, score: Any) -> None:
+    place = len(tokens)
+    while place and (score, -token) > (scores[place - 1], -tokens[place - 1]):
+        if place < len(tokens):
+            tokens[place], scores[place] = tokens[place - 1], scores[place - 1]
+        place -= 1
+    if place < len(tokens):
+        tokens[place], scores[place] = token, score
+
+
+@kernel
 def _select(
-    logits: Any, floor: Any, temperature: float, key: int, tokens: Any, scores: Any
+    logits: Any, floor: Any, temperature: float, key: int, tokens: Any, scores: Any, scratch: int
 ) -> None:
+    """Only a token whose bound could earn it a place has its noise worked out."""
     for place in range(len(tokens)):
         tokens[place], scores[place] = 0, -np.inf
-    last = len(tokens) - 1
     for start in range(0, len(logits), _RUN):
-        stop = min(start + _RUN, len(logits))
-        best = largest(np.int64(logits.ctypes.data) + start * 4, stop - start)
-        if best < floor or best + temperature * 29 < scores[last]:  # the noise stays below 29
+        run = logits[start : start + _RUN]
+        best = largest(np.int64(run.ctypes.data), len(run))
+        if best < floor or best + temperature * 29 < scores[-1]:  # the noise stays below 29
             continue
-        for token in range(start, stop):
-            score = logits[token]
-            if not score >= floor:
-                continue
+        bounds = floats(scratch, len(run))
+        _bound(run, start, floor, temperature, key, bounds)
+        best = largest(scratch, len(run))
+        while best >= scores[-1] and best > _NEVER:
+            at = _find(bounds, best)
+            score, bounds[at] = run[at], _NEVER
             if temperature:
-                bits = _hash(key, token)
-                # The noise is below -log(uniform), which rules most tokens out with no logarithm.
-                if score + temperature * 0.7 * (leading_zeros(bits) + 1) < scores[last]:
-                    continue
-                uniform = ((bits >> np.uint64(24)) + 0.5) / 2.0**40
+                uniform = ((_hash(key, start + at) >> np.uint64(24)) + 0.5) / 2.0**40
                 score = np.float32(score - temperature * math.log(-math.log1p(-uniform)))
-            if score > scores[last]:
-                place = last
-                while place and score > scores[place - 1]:
-                    tokens[place], scores[place] = tokens[place - 1], scores[place - 1]
-                    place -= 1
-                tokens[place], scores[place] = token, score
+            _insert(tokens, scores, start + at, score)
+            best = largest(scratch, len(run))
 
 
 @kernel
@@ -155,7 +180,7 @@ def rank(record: int, row: int, scratch: int) -> None:
     floor, total = np.float32(_LOWEST), 1.0
     if temperature:
         floor, total = _filter(logits, settings, peak, scratch)
-    _select(logits, floor, temperature, key, tokens, scores)
+    _select(logits, floor, temperature, key, tokens, scores, scratch)
     for place in range(a.count):
         if scores[place] == -np.inf:
             probabilities[place] = 0

@@ -101,7 +101,7 @@ def _wait(counter: int, count: int) -> None:
 
 def _compile_player() -> Any:
     # Numba checks its cache against this file and the closure, not against the kernels' files.
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     sources = hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()[:7]
     version = int.from_bytes(sources, "little")
 
