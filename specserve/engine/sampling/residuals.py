@@ -40,10 +40,10 @@ def read(job: Job, records: np.ndarray, sizes: np.ndarray, packed: list[bytes]) 
 
 def correct(
     ops: Ops, ranker: Ranker, logits: Tensor, ranking: Ranking, drafts: np.ndarray
-) -> list[Tensor]:
-    """The ranking with its tokens corrected, and then p of the draft tokens."""
+) -> tuple[Tensor, Tensor]:
+    """The ranking's tokens, corrected, and p of the draft tokens."""
     rows = len(drafts)
-    picks, scores, chances, normalisers = (tensor[:rows].clone() for tensor in ranking)
+    picks, normalisers = ranking.tokens[:rows].clone(), ranking.normalisers[:rows].clone()
     floor, peak, total = normalisers.unsqueeze(-1).unbind(1)
     support, q = to_device(ops, drafts["tokens"]), to_device(ops, drafts["q"])
     temperature, logits = to_device(ops, ranker.settings[:rows, :1]), logits[:rows]
@@ -58,10 +58,10 @@ def correct(
     )
     logits.scatter_(1, support, ((p - q).clamp(min=0) * total).log() * temperature + peak)
     ranker.settings[:rows, 1:] = (0, 1, 0)
-    drawn = ranker.rank(rows, 1)
+    drawn = ranker.rank(rows, 1).ranking
     # Nothing is left only where p = q, so that a rejection can come only from rounding.
     is_redrawn = is_sampled & (q[:, :1] > 0) & (drawn.scores[:rows] > -torch.inf)
-    return [torch.where(is_redrawn, drawn.tokens[:rows], picks), scores, chances, p[:, 0]]
+    return torch.where(is_redrawn, drawn.tokens[:rows], picks), p[:, 0]
 
 
 def acceptance(drafts: np.ndarray, p: np.ndarray) -> np.ndarray:

@@ -80,20 +80,21 @@ class Sampler:
         if needs & _MASKS:
             self.masks.apply(job, spans)
 
-        ranking = ranker.rank(size, count)
-        tensors = list(ranking[:3])
+        ranked = ranker.rank(size, count)
+        tensors, picks = [ranked.packed], ranked.ranking.tokens
         if q is not None:
-            q = q[:size]
-            tensors = residuals.correct(ops, ranker, logits, ranking, q)
+            q, packed = q[:size], ranked.packed.clone()  # the residuals are ranked in its place
+            picks, p = residuals.correct(ops, ranker, logits, ranked.ranking, q)
+            tensors = [packed, picks, p]
         if logprobs:
-            tensors += logprobs.pick(tensors[0])
+            tensors += logprobs.pick(picks)
 
         def read(arrays: list[np.ndarray]) -> Samples:
-            return Samples(
-                *(arrays[0][:size], arrays[1][:size], arrays[2][:size]),
-                acceptance=None if q is None else residuals.acceptance(q, arrays[3]),
-                logprobs=logprobs.read(arrays) if logprobs else None,
-            )
+            tokens, scores, probabilities = ranked.unpack(arrays[0], size)
+            reported, acceptance = logprobs.read(arrays) if logprobs else None, None
+            if q is not None:
+                tokens, acceptance = arrays[1], residuals.acceptance(q, arrays[2])
+            return Samples(tokens, scores, probabilities, acceptance, reported)
 
         return tensors, read
 

@@ -107,7 +107,8 @@ async def test_a_round_has_a_budget_that_does_not_grow_with_the_batch(cluster, m
     plain, mixed = await costs([{}] * 2), await costs(KINDS)
     assert (await costs([{}] * 48), await costs(KINDS * 8)) == (plain, mixed)
     assert [(spent["syncs"], spent["captures"]) for spent in plain + mixed] == [(1, 0), (3, 0)] * 2
-    assert [(spent["launches"], spent["uploads"]) for spent in plain] == [(3, 4), (6, 9)]
+    budget = [(spent["launches"], spent["uploads"], spent["downloads"]) for spent in plain]
+    assert budget == [(3, 3, 1), (6, 6, 3)]
     assert mixed[0]["launches"] + mixed[0]["uploads"] < 70
 
 
