@@ -42,7 +42,8 @@ def measure(address, services, streams, options):
     def seconds():
         return {name: sum(process.cpu_times()[:2]) for name, process in services.items()}
 
-    asyncio.run(generate(address, streams, options, tokens=50))
+    for _ in range(2):  # until all of the cache has been touched
+        asyncio.run(generate(address, streams, options, tokens=300))
     before, started, rounds, tokens = seconds(), time.perf_counter(), 0, 0
     while (elapsed := time.perf_counter() - started) < 3:
         more = asyncio.run(generate(address, streams, options, tokens=300))

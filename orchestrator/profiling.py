@@ -43,7 +43,7 @@ class Trace:
         self._add("orchestrator", lane, name, answer.started, answer.call_ms, requests=requests)
         arrived = answer.started + answer.trip_ms / 2000
         self._add(str(replica), lane, name, arrived, outcome.total_ms, requests=requests)
-        for report in outcome.passes:
+        for report in answer.passes:
             start, kind = (
                 arrived + report.start_ms / 1000,
                 "prefill" if report.prefill_rows else "decode",

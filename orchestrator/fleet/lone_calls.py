@@ -37,8 +37,6 @@ class _Session:
 
 
 class LoneCalls:
-    is_open = True
-
     def __init__(self, send: Send) -> None:
         self._send = send
         self._sessions: dict[int, _Session] = {}
@@ -76,7 +74,7 @@ class LoneCalls:
         response.outcome.total_ms = min(took_ms, max(0, response.outcome.total_ms))
         return response
 
-    def close(self, error: SpecserveError | None = None) -> None:
+    def close(self) -> None:
         for session in self._sessions.values():
             if session.task:
                 session.task.cancel()

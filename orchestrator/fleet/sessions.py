@@ -43,14 +43,18 @@ class Session:
 
 
 class Answer(NamedTuple):
+    """With the times of its passes added up."""
+
     response: Any
     started: float
     call_ms: float
+    trip_ms: float  # the part of that spent in transit
     unanswered: dict[int, SpecserveError | None]  # by entry; None: deferred
-
-    @property
-    def trip_ms(self) -> float:
-        return max(0.0, self.call_ms - float(self.response.outcome.total_ms))
+    passes: list[v1.Pass]
+    model_ms: float
+    sampling_ms: float
+    prefill_rows: int
+    prefill_ms: float
 
 
 def fill(batch: v1.Batch, sessions: Sequence[Session], entry_bytes: int = 0) -> int:
@@ -90,23 +94,33 @@ async def send(
         replica.releases.clear()
     started = time.perf_counter()
     response = await replica.link.call_batch(request, timeout)
-    call_ms, outcome = (time.perf_counter() - started) * 1000, response.outcome
-    _check(outcome, len(request.batch.sessions))
-    unanswered: dict[int, SpecserveError | None] = dict.fromkeys(outcome.deferred)
-    for failure in outcome.failures:
-        unanswered[failure.entry] = error = from_number(failure.code, failure.details)
+    answer = _read(response, started, len(request.batch.sessions))
+    for entry, error in answer.unanswered.items():
         if isinstance(error, NotFound):
-            sessions[failure.entry].sent = 0
-    return Answer(response, started, call_ms, unanswered)
+            sessions[entry].sent = 0
+    return answer
 
 
-def _check(outcome: v1.Outcome, entries: int) -> None:
-    named = [*outcome.deferred, *[failure.entry for failure in outcome.failures]]
-    is_sound = max(named, default=-1) < entries and 0 <= outcome.total_ms < math.inf
-    for report in outcome.passes:
-        is_sound &= report.rows > 0 and 0 <= report.model_ms + report.sampling_ms < math.inf
+def _read(response: Any, started: float, entries: int) -> Answer:
+    call_ms, outcome = (time.perf_counter() - started) * 1000, response.outcome
+    total_ms, passes = outcome.total_ms, outcome.passes[:]
+    unanswered: dict[int, SpecserveError | None] = dict.fromkeys(outcome.deferred[:])
+    for failure in outcome.failures[:]:
+        unanswered[failure.entry] = from_number(failure.code, failure.details)
+    is_sound = 0 <= total_ms < math.inf and not (unanswered and max(unanswered) >= entries)
+    model_ms = sampling_ms = prefill_ms = 0.0
+    prefill_rows = 0
+    for report in passes:
+        model, sampling, rows = report.model_ms, report.sampling_ms, report.rows
+        is_sound &= rows > 0 and 0 <= model + sampling < math.inf
+        model_ms, sampling_ms = model_ms + model, sampling_ms + sampling
+        if is_sound and (prefill := report.prefill_rows):
+            prefill_rows += prefill
+            prefill_ms += (model + sampling) * prefill / rows
     if not is_sound:
         raise SpecserveError("the outcome of a batch has an entry or a time that cannot be")
+    trip_ms, sums = max(0.0, call_ms - total_ms), (model_ms, sampling_ms, prefill_rows, prefill_ms)
+    return Answer(response, started, call_ms, trip_ms, unanswered, passes, *sums)
 
 
 async def _flush_releases(replica: Replica[Any]) -> None:

@@ -121,8 +121,5 @@ class Loop:
 
 
 def _times(drafted: Drafted, answer: Answer) -> Times:
-    model_ms = sampling_ms = 0.0
-    for report in answer.response.outcome.passes:
-        model_ms, sampling_ms = model_ms + report.model_ms, sampling_ms + report.sampling_ms
     draft_ms = max(0.0, drafted.waited_ms - drafted.trip_ms)
-    return Times(draft_ms, model_ms, sampling_ms, drafted.trip_ms + answer.trip_ms)
+    return Times(draft_ms, answer.model_ms, answer.sampling_ms, drafted.trip_ms + answer.trip_ms)

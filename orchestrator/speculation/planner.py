@@ -49,7 +49,7 @@ class Drafted:
 
     def add(self, answer: Answer) -> None:
         self.trip_ms = max(self.trip_ms, answer.trip_ms)
-        self.prefill_ms += _prefill(answer)[1]
+        self.prefill_ms += answer.prefill_ms
 
 
 @dataclass
@@ -157,15 +157,14 @@ class Planner:
 
     def observe_draft(self, answer: Answer) -> None:
         self.draft_trip_ms = _follow(self.draft_trip_ms, answer.trip_ms)
-        rows, ms = _prefill(answer)
-        if rows:
-            self._token_ms = _follow(self._token_ms, ms / rows)
+        if answer.prefill_rows:
+            self._token_ms = _follow(self._token_ms, answer.prefill_ms / answer.prefill_rows)
 
     def observe(self, answer: Answer, drafted: Drafted) -> None:
-        passes, load, busy_ms = answer.response.outcome.passes, drafted.load, 0.0
-        for report in passes:
-            self.costs.observe(report.rows, ms := report.model_ms + report.sampling_ms)
-            self._others, busy_ms = max(0, report.sequences - load), busy_ms + ms
+        load, busy_ms = drafted.load, answer.model_ms + answer.sampling_ms
+        for report in answer.passes:
+            self.costs.observe(report.rows, report.model_ms + report.sampling_ms)
+            self._others = max(0, report.sequences - load)
         self._trip_ms = _follow(self._trip_ms, answer.trip_ms)
         if not drafted.has_planned:
             return
@@ -214,9 +213,3 @@ def _follow(estimate: float, seen: float) -> float:
     if not estimate or seen < estimate / 2:
         return seen
     return estimate + 0.2 * (min(seen, 2 * estimate + 0.1) - estimate)
-
-
-def _prefill(answer: Answer) -> tuple[int, float]:
-    passes = [report for report in answer.response.outcome.passes if report.prefill_rows]
-    ms = sum((p.model_ms + p.sampling_ms) * p.prefill_rows / p.rows for p in passes)
-    return sum(report.prefill_rows for report in passes), ms

@@ -6,7 +6,6 @@ So with two, one prepares the next pass while the other's runs. The event loop n
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import threading
@@ -105,7 +104,9 @@ class Batcher:
                 self._next_tick = now + _TICK_SECONDS
                 self._sessions.expire(self._ttl)
                 self._expected.forget(now)
-            if self._inbox and (patience := self._expected.patience(self._inbox.copy(), now)):
+            if not self._inbox:
+                break
+            if patience := self._expected.patience(self._inbox.copy(), now):
                 return patience
             if not (calls := self._take()):
                 break
@@ -142,12 +143,11 @@ class Batcher:
                 self._sessions.release(key)
         for call in job.calls:
             self._sessions.busy.difference_update(call.keys)
-        reply = functools.partial(_reply, job.calls, responses)
-        if job.deferred and not job.passes:
-            self._loop.call_soon_threadsafe(self._loop.call_later, _RETRY_SECONDS, reply)
-        else:
-            self._loop.call_soon_threadsafe(reply)
         self._expected.note(job, began)
+        reply: tuple[Any, ...] = (_reply, job.calls, responses)
+        if job.deferred and not job.passes:
+            reply = (self._loop.call_later, _RETRY_SECONDS, *reply)
+        self._loop.call_soon_threadsafe(*reply)  # last, since the loop will want the GIL at once
 
 
 class _Returns:
@@ -173,7 +173,7 @@ class _Returns:
     def patience(self, waiting: Sequence[Call], now: float) -> float:
         for call in waiting:
             self._due.pop(call.owner, None)
-        return max(0, max(self._due.values(), default=0) - now)
+        return max(0, max(self._due.values()) - now) if self._due else 0
 
     def forget(self, now: float) -> None:
         self._answered = {owner: at for owner, at in self._answered.items() if at > now - 10}

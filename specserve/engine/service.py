@@ -130,16 +130,17 @@ class BatchService:
 
     def _call(self, owner: Hashable, request: Any, reply: Callable[[Any], None]) -> Call:
         batch = request.batch
-        sessions = batch.sessions[:]
+        sessions, openings = batch.sessions[:], batch.openings[:]
         require(
             len(set(sessions)) == len(sessions) == len(batch.keeps) == len(batch.counts)
             and sum(batch.counts[:]) == len(batch.tokens)
-            and all(opening.entry < len(sessions) for opening in batch.openings),
+            and not (openings and max(opening.entry for opening in openings) >= len(sessions)),
             "a batch must have a different session, a keep and a count for each entry",
         )
         require(len(sessions) <= limits.MAX_SESSIONS, "a batch has more entries than can be held")
         self.check(request)
-        keys, releases = ([(owner, n) for n in numbers] for numbers in (sessions, batch.releases))
+        keys = [(owner, number) for number in sessions]
+        releases = [(owner, number) for number in batch.releases[:]]
         return Call(owner, keys, reply, request, releases)
 
     def _command(self, owner: Hashable, command: Callable[[], object]) -> asyncio.Future[Any]:

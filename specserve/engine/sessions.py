@@ -53,7 +53,7 @@ class Sessions:
         for call in job.calls:
             for key in call.releases:
                 self.release(key)
-            for opening in call.request.batch.openings:
+            for opening in call.request.batch.openings[:]:
                 entry = call.entries.start + opening.entry
                 try:
                     self._open(call.keys[opening.entry], opening, is_new=not keeps[entry])
