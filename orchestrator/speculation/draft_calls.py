@@ -80,7 +80,7 @@ class DraftCalls:
         request, seconds = v1.ProposeBatchRequest(), placement.PROPOSE_SECONDS
         request.budget_ms = seconds * 1000 / 2
         if plan:
-            request.prices.CopyFrom(plan.share(parts) if parts > 1 else plan.prices)
+            request.prices.CopyFrom(proposals.share(plan.prices, parts))
             if all(stream.request.gamma is None for stream in streams):
                 request.budget_ms = min(request.budget_ms, plan.draft_budget_ms)
         if not (answer := await self._call(replica, request, streams, seconds)):

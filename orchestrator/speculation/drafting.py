@@ -43,6 +43,7 @@ class Drafter:
         if not (fixed or planned):
             return drafted
         drafted.planned = len(planned)
+        drafted.can_draft_ahead = len(streams) == 1 == len(planned) and self._is_idle(planned[0])
         drafted.current = sum([_is_current(stream) for stream in planned])
         rows = len(streams) + sum([stream.request.gamma or 0 for stream in fixed])
         certain = sum([max(0, s.certain_length - len(s.tokens)) for s in planned])
@@ -51,7 +52,7 @@ class Drafter:
         if wanting:
             await self._calls.propose(wanting, plan, drafted)
         drafted.waited_ms = (time.perf_counter() - started) * 1000
-        if plan and len(streams) == 1 == len(planned):
+        if plan and drafted.can_draft_ahead:
             self._draft_ahead(planned[0], plan)
         return drafted
 
@@ -87,9 +88,9 @@ class Drafter:
         self, planned: list[Stream], plan: Plan | None, drafted: Drafted
     ) -> list[Stream]:
         """Those whose text the draft has, or can afford to compute."""
-        admitted = []
+        admitted, for_branches, plan = [], plan, plan if plan and plan.can_wait else None
         for stream in planned:
-            if stream.draft_task and await self._use_branch(stream, plan):
+            if stream.draft_task and await self._use_branch(stream, for_branches):
                 drafted.sharers += 1
             elif not (session := stream.draft) or stream.draft_task:
                 continue
@@ -139,16 +140,11 @@ class Drafter:
 
     def _draft_ahead(self, stream: Stream, plan: Plan) -> None:
         """While the target verifies, have the next round drafted for its likeliest outcomes."""
-        session, proposal = stream.draft, stream.proposal or NO_PROPOSAL
-        is_free = session and session.replica.load == 1 and self._has_own_hardware(stream)
-        is_current = stream.drafted_to == len(stream.tokens) and not stream.draft_task
-        if is_free and is_current and stream.request.decoding.rule == COUPLED:
-            spare_ms = plan.verify_ms(len(proposal.tokens)) - self._planner.draft_trip_ms
-            if spare_ms > 0:
-                pending = v1.Pending(
-                    proposal=proposals.to_message(proposal), budget_ms=_AHEAD_SHARE * spare_ms
-                )
-                self._calls.draft_ahead(stream, plan, pending)
+        proposal = stream.proposal or NO_PROPOSAL
+        spare_ms = plan.verify_ms(len(proposal.tokens)) - self._planner.draft_trip_ms
+        if stream.draft and _is_near(stream.draft) and not stream.draft_task and spare_ms > 0:
+            message, budget_ms = proposals.to_message(proposal), _AHEAD_SHARE * spare_ms
+            self._calls.draft_ahead(stream, plan, v1.Pending(proposal=message, budget_ms=budget_ms))
 
     async def _use_branch(self, stream: Stream, plan: Plan | None) -> bool:
         """If one was drafted for how the last round did end, and promises enough for its time."""
@@ -162,6 +158,12 @@ class Drafter:
             return False
         stream.proposal, stream.drafted_to = proposal, len(stream.tokens)
         return True
+
+    def _is_idle(self, stream: Stream) -> bool:
+        """Whether its draft could work on the next round at no cost to anyone."""
+        is_alone = stream.draft is not None and stream.draft.replica.load == 1
+        is_coupled = stream.request.decoding.rule == COUPLED
+        return is_alone and is_coupled and self._has_own_hardware(stream)
 
     def _shares_hardware(self, stream: Stream) -> bool:
         return _hardware(stream) == self._target.info.hardware_id != ""

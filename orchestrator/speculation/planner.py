@@ -37,6 +37,7 @@ class Drafted:
     load: int
     is_hidden: bool  # behind the pass of another half-batch
     has_planned: bool  # some request leaves gamma to the planner
+    can_draft_ahead: bool = False  # its one request has an idle draft on other hardware
     planned: int = 0  # those of them that could have a draft now
     current: int = 0  # those of them whose text the draft has
     sharers: int = 0  # those that were drafted for
@@ -56,6 +57,7 @@ class Drafted:
 class Plan:
     prices: v1.Prices
     times: np.ndarray  # of the target's part of the round, by its number of nodes
+    can_wait: bool  # for the draft; if not, only what was drafted ahead is used
     left_ms: float  # of the balance, for prefills
     joining: int  # requests that must share that
     draft_budget_ms: float
@@ -74,11 +76,6 @@ class Plan:
         if can := (tokens - 1) * self.token_ms <= self.left_ms:
             self.left_ms, self.joining = self.left_ms - tokens * self.token_ms, self.joining - 1
         return can
-
-    def share(self, parts: int) -> v1.Prices:
-        """For each of several drafts."""
-        shares = [price / parts for price in self.prices.nodes[parts - 1 :: parts]]
-        return v1.Prices(nodes=shares, millisecond=self.prices.millisecond / parts)
 
 
 @dataclass
@@ -124,7 +121,8 @@ class Planner:
         token_ms = self._token_ms or _FAIR_DRAFT * min(costs.prefill_row_ms, plain_ms / 20)
         # A few alone would bear the whole cost of the draft's steps, so save up until all can join.
         joining = 0 if drafted.current > drafted.planned / 2 else drafted.planned - drafted.current
-        stake_ms = draft_ms + joining * _LEAST_TOKENS * token_ms
+        trip_ms = 0.0 if drafted.is_hidden else self.draft_trip_ms  # which a hit never shows
+        stake_ms = max(draft_ms, trip_ms) + joining * _LEAST_TOKENS * token_ms
         if wins := record.speedup > 1:  # what is sure to be earned may be spent now
             sure_rounds = min(certain_tokens / load, _EXPECTED_TOKENS)
             funds_ms = self.balance_ms + _ALLOWANCE * plain_ms * sure_rounds
@@ -134,6 +132,8 @@ class Planner:
         left_ms, spare_ms = funds_ms - draft_ms, funds_ms - stake_ms
         could_pay = extra_ms < plain_ms / load * _BEST_ACCEPTANCE * nodes[1:]
         worst_ms = costs.at_most(drafted.rows, nodes[1:])
+        if not (can_wait := spare_ms >= worst_ms[0]) and wins and drafted.can_draft_ahead:
+            spare_ms = funds_ms
         (sizes,) = (could_pay & (worst_ms <= spare_ms)).nonzero()
         if not len(sizes):
             return None
@@ -143,6 +143,7 @@ class Planner:
         return Plan(
             v1.Prices(nodes=prices, millisecond=rate / (4 if drafted.is_hidden else 1)),
             likely,
+            can_wait=bool(can_wait),
             left_ms=left_ms,
             joining=joining,
             draft_budget_ms=min(draft_ms + spare_ms, plain_ms if drafted.is_hidden else np.inf),

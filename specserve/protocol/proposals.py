@@ -61,6 +61,14 @@ def check_shape(packed: v1.Proposals, entries: int) -> None:
     require(max(sizes, default=0) <= MAX_TREE_NODES, f"a proposal has over {MAX_TREE_NODES} nodes")
 
 
+def share(prices: v1.Prices, parts: int) -> v1.Prices:
+    """For each of several calls that fill one pass, if each takes as many rows as the others."""
+    if parts == 1:
+        return prices
+    nodes = prices.nodes[parts - 1 :: parts] or prices.nodes[:1]
+    return v1.Prices(nodes=[n / parts for n in nodes], millisecond=prices.millisecond / parts)
+
+
 def from_message(message: v1.Proposal, rule: str) -> Proposal:
     check_count("proposal.tokens", message.tokens, MAX_TREE_NODES)
     size = len(message.tokens)

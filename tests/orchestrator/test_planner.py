@@ -16,6 +16,7 @@ from tests.support.simulation import (
     ONE_GPU,
     SMOOTH,
     STEPPED,
+    Machine,
     Simulation,
     gpu_ms,
 )
@@ -77,6 +78,11 @@ def test_not_even_a_first_request_or_burst_loses_five_percent(machine, useless):
 
 def test_a_first_request_gains_without_the_draft_computing_all_of_a_long_prompt():
     assert Simulation(CROWDED, cached=True).speedup(length=128, prompt=4000) > 1.3
+
+
+def test_a_first_request_gains_from_a_far_draft_before_it_can_afford_to_wait_for_it():
+    far = Machine(lambda rows: max(55 + 0.8 * rows, 7.2 * rows), 4, 0.13, 20, is_shared=False)
+    assert statistics.mean(Simulation(far, seed=s).speedup(1, 16, 50) for s in range(8)) > 1.3
 
 
 def test_one_stall_of_the_draft_does_not_stop_speculation():
