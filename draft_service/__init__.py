@@ -1,1 +1,1 @@
-"""The Draft service: guesses what the target will say."""
+"""The Draft service: proposes what the target will say."""

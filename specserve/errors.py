@@ -2,9 +2,15 @@
 
 from grpc import StatusCode
 
+from specserve.v1 import Failure
+
 
 class SpecserveError(Exception):
     code = StatusCode.INTERNAL
+
+    def as_failure(self, entry: int) -> Failure:
+        """Of one entry of a batch."""
+        return Failure(entry=entry, code=self.code.value[0], details=str(self))
 
 
 class InvalidRequest(SpecserveError):
@@ -68,6 +74,11 @@ def from_status(code: StatusCode, details: str | None) -> SpecserveError:
     kinds = {kind.code: kind for kind in SpecserveError.__subclasses__()}
     kinds[StatusCode.CANCELLED] = Unavailable  # by a server that is shutting down
     return kinds.get(code, SpecserveError)(details or code.name)
+
+
+def one_line(error: Exception) -> str:
+    """A library's reason, to quote in a `SetupError`."""
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
 
 
 def require(condition: object, message: str) -> None:

@@ -16,6 +16,6 @@ def join_responses(parts: Sequence[v1.GenerateResponse]) -> v1.GenerateResponse:
 
 
 def acceptance_rate(origins: Sequence[int]) -> float | None:
-    """Of the positions where the target judged guesses, the share where it kept one."""
+    """Of the positions where the target judged draft tokens, the share where it kept one."""
     kept, corrected = origins.count(v1.ORIGIN_DRAFT), origins.count(v1.ORIGIN_CORRECTION)
     return kept / (kept + corrected) if kept + corrected else None

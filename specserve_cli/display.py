@@ -46,7 +46,7 @@ def show_summary(response: v1.GenerateResponse) -> None:
         for name, (origin, colour) in zip(names, _COLOURS.items(), strict=True)
     ]
     rate = acceptance_rate(origins)
-    acceptance = "no guesses" if rate is None else f"acceptance rate {rate:.0%}"
+    acceptance = "no draft tokens" if rate is None else f"acceptance rate {rate:.0%}"
     click.echo(
         f"\n{len(origins)} tokens ({', '.join(counts)}), seed {response.seed}, "
         f"first after {timings.first_token_ms:.0f} ms\n"

@@ -147,7 +147,7 @@ sampling = group(
         "--gamma",
         "-g",
         type=click.IntRange(0),
-        help="Guesses per round; 0 is plain decoding. Default: planned.",
+        help="Draft tokens per round; 0 is plain decoding. Default: planned.",
     ),
     click.option("--rule", type=click.Choice(RULES), help="The acceptance rule. Default: coupled."),
 )

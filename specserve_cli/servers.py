@@ -39,7 +39,7 @@ def target(**given: Any) -> None:
     flags.revision, flags.engine, flags.session_ttl, flags.server(50051), flags.service_token
 )
 def draft(**given: Any) -> None:
-    """Serve guesses, from a small model or by lookup in the text."""
+    """Serve draft tokens, from a small model or by lookup in the text."""
     _quieten_libraries()
     from draft_service.main import run
 

@@ -1,1 +1,1 @@
-"""The Target service: judges guesses with the model whose output the user gets."""
+"""The Target service: judges draft tokens with the model whose output the user gets."""

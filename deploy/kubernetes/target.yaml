@@ -48,7 +48,7 @@ spec:
   minReplicas: 1
   maxReplicas: 8
   metrics:
-    # Beyond a few dozen sessions, a pass has no cheap rows left for guesses.
+    # Beyond a few dozen sessions, a pass has no cheap rows left for draft tokens.
     - type: Pods
       pods:
         metric: { name: specserve_sessions }

@@ -1,4 +1,4 @@
-"""A draft with no model: it guesses that the text will repeat itself."""
+"""A draft with no model: it expects that the text will repeat itself."""
 
 import contextlib
 

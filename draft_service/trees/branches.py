@@ -1,7 +1,7 @@
 """Drafting ahead: a proposal for each likely way in which a pending round may end.
 
-A round ends with a token that was not proposed. The shared noise lets the draft guess at that token
-just as it guesses at any other.
+A round ends with a token that was not proposed. The shared noise lets the draft predict that token
+just as it predicts any other.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""A draft of your own, from draft.proto alone. It guesses what followed the same two tokens before.
+"""A draft of your own, from draft.proto alone. It drafts what followed the same two tokens before.
 
     python draft.py 127.0.0.1:50051
     specserve orchestrator --targets localhost:50052 --drafts 127.0.0.1:50051
@@ -15,7 +15,7 @@ import grpc
 from specserve.v1 import common_pb2, draft_pb2, draft_pb2_grpc
 
 
-def guess(tokens: list[int], count: int) -> list[int]:
+def look_up(tokens: list[int], count: int) -> list[int]:
     for end in range(len(tokens) - 1, 1, -1):
         if tokens[end - 2 : end] == tokens[-2:]:
             return tokens[end : end + count]
@@ -36,13 +36,13 @@ class Draft(draft_pb2_grpc.DraftServicer):
             call.abort(grpc.StatusCode.NOT_FOUND, "unknown session")
         tokens = self.sessions[context.session_id] = [*kept, *context.append]
 
-        # With prices, gamma is only a limit, and each guess costs the target a row.
+        # With prices, gamma is only a limit, and each draft token costs the target a row.
         count = min(request.gamma, len(request.prices.nodes) or request.gamma, 8)
         proposal = common_pb2.Proposal()
-        for node, token in enumerate(guess(tokens, count)):
+        for node, token in enumerate(look_up(tokens, count)):
             proposal.tokens.append(token)
             proposal.parents.append(node - 1)  # a chain
-            # The google and deepmind rules need to know how the guess was drawn.
+            # The google and deepmind rules need to know how the draft token was drawn.
             proposal.distributions.add(tokens=[token], probabilities=[1])
         return draft_pb2.ProposeResponse(proposal=proposal)
 

@@ -83,11 +83,9 @@ class LoneCalls:
         self, request: Any, sessions: list[_Session], contexts: list[v1.Context], timeout: float
     ) -> v1.ProposeBatchResponse:
         sharers = max(1, sum(session.opening.is_planned for session in sessions))
-        shares = request.prices.nodes[sharers - 1 :: sharers][: limits.MAX_TREE_NODES]
-        prices = v1.Prices(
-            nodes=[price / sharers for price in shares or request.prices.nodes[:1]],
-            millisecond=request.prices.millisecond / sharers,
-        )
+        prices = v1.Prices()
+        prices.CopyFrom(proposals.share(request.prices, sharers))
+        del prices.nodes[limits.MAX_TREE_NODES :]
         for session, context, gamma in zip(sessions, contexts, request.gammas, strict=True):
             opening = session.opening
             message = v1.ProposeRequest(
@@ -109,7 +107,7 @@ class LoneCalls:
                 rule = session.opening.decoding.rule or COUPLED
                 chosen.append(proposals.from_message(answer.proposal, rule))
             except InvalidRequest as error:
-                _fail(response.outcome, entry, error)
+                response.outcome.failures.append(error.as_failure(entry))
                 chosen.append(proposals.NO_PROPOSAL)
         proposals.pack(chosen, response.proposals)
         response.proposals.probabilities.extend(p for each in chosen for p in each.probabilities)
@@ -166,12 +164,8 @@ def _collect(session: _Session, entry: int, outcome: v1.Outcome) -> Any:
     session.task, session.is_new = None, False
     error = NotFound("the call was cut off") if task.cancelled() else task.exception()
     if isinstance(error, (InvalidRequest, NotFound, Overflow, Overloaded)):
-        _fail(outcome, entry, error)
+        outcome.failures.append(error.as_failure(entry))
         return None
     answer = task.result()
     outcome.total_ms = max(outcome.total_ms, answer.total_ms)
     return answer
-
-
-def _fail(outcome: v1.Outcome, entry: int, error: SpecserveError) -> None:
-    outcome.failures.add(entry=entry, code=error.code.value[0], details=str(error))

@@ -10,7 +10,7 @@ import torch
 
 from specserve.engine.kernels.ops import Ops
 from specserve.engine.resources import available_cores
-from specserve.errors import SetupError
+from specserve.errors import SetupError, one_line
 
 log = logging.getLogger(__name__)
 _LOWEST_CAPABILITY = (8, 0)  # for bfloat16, and Triton's matrix products
@@ -44,7 +44,7 @@ def open_device(name: str = "auto", threads: int | None = None) -> Ops:
         return _open_gpus(devices, min(card.total_memory for card in cards))
     except Exception as error:  # Triton, its C compiler and the driver share no base class
         raise SetupError(
-            f"--device {name}: a kernel does not run on the {cards[0].name}: {_reason(error)}. "
+            f"--device {name}: a kernel does not run on the {cards[0].name}: {one_line(error)}. "
             f"It needs Triton, a C compiler and a driver for CUDA {torch.version.cuda}. {_OR_CPU}"
         ) from error
 
@@ -66,7 +66,7 @@ def _explain_unusable_gpu(name: str) -> None:
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        reason = _reason(error)
+        reason = one_line(error)
     raise SetupError(
         f"--device {name}: torch {torch.__version__} cannot use this machine's NVIDIA GPU: "
         f"{reason}. It needs a driver for CUDA {torch.version.cuda}. {_OR_CPU}"
@@ -84,12 +84,8 @@ def _open_gpus(devices: list[torch.device], memory: int) -> Ops:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     ops = CudaOps(devices, sizes.max_rows(memory))
     ops.enter_thread()
-    # Fails before any weights are read, and compiles the one kernel that no pass would.
+    # Fails before any weights are read.
     logits = torch.zeros((1, 32), device=ops.device)
     ops.mask(logits, logits[0, :1].long(), logits[:, :1].int())
     ops.download([logits])()
     return ops
-
-
-def _reason(error: Exception) -> str:
-    return " ".join(str(error).split()).rstrip(".") or type(error).__name__

@@ -61,7 +61,7 @@ class Job:
             out.deferred.extend([entry - start for entry in own])
         for entry, error in self.failures.items():
             if start <= entry < stop:
-                out.failures.add(entry=entry - start, code=error.code.value[0], details=str(error))
+                out.failures.append(error.as_failure(entry - start))
         for began, report in self.passes:
             report.start_ms = (began - call.arrived) * 1000
             out.passes.append(report)

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 
 class DraftStub(object):
-    """Guesses what the target will say. It affects speed, never the output.
+    """Proposes what the target will say. It affects speed, never the output.
 
     A draft of your own needs only Propose and Info: see examples/draft.
     """
@@ -56,13 +56,13 @@ class DraftStub(object):
 
 
 class DraftServicer(object):
-    """Guesses what the target will say. It affects speed, never the output.
+    """Proposes what the target will say. It affects speed, never the output.
 
     A draft of your own needs only Propose and Info: see examples/draft.
     """
 
     def Propose(self, request, context):
-        """Bring a session up to date, and guess what follows. RESOURCE_EXHAUSTED: the cache is full.
+        """Bring a session up to date, and propose what follows. RESOURCE_EXHAUSTED: the cache is full.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -109,7 +109,7 @@ def add_DraftServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Draft(object):
-    """Guesses what the target will say. It affects speed, never the output.
+    """Proposes what the target will say. It affects speed, never the output.
 
     A draft of your own needs only Propose and Info: see examples/draft.
     """

@@ -1,6 +1,6 @@
 """Describes the rows of one pass to the kernels.
 
-A sequence occupies consecutive *slots*: first its tokens, then the nodes of a tree of guesses.
+A sequence occupies consecutive *slots*: first its tokens, then the nodes of a tree of draft tokens.
 A row sees the slots below its `prefix`, and slot `prefix + i` if bit i of its `ancestors` is set.
 """
 

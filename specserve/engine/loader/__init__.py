@@ -22,7 +22,7 @@ from specserve.engine.loader.tokenizer import export, read_tokenizer
 from specserve.engine.models import Model, general, llama
 from specserve.engine.resources import available_cores
 from specserve.engine.settings import ModelSettings
-from specserve.errors import SetupError
+from specserve.errors import SetupError, one_line
 from specserve.grammar import Grammars
 from specserve.rpc.logs import startup
 from specserve.vocabulary import Vocabulary
@@ -108,8 +108,7 @@ def _explained(name: str) -> Iterator[None]:
     except SetupError:
         raise
     except Exception as error:  # transformers, the hub and safetensors share no base class
-        reason = " ".join(str(error).split()) or type(error).__name__
-        raise SetupError(f"cannot load {name}: {reason}") from error
+        raise SetupError(f"cannot load {name}: {one_line(error)}") from error
 
 
 def _read_config(checkpoint: Checkpoint) -> Any:

@@ -57,10 +57,8 @@ class Ranker:
         layout = np.dtype([(name, kind, (rows, count)) for name, kind in _PARTS.items()])
         packed = self._packed[: layout.itemsize]
         tokens, floats = packed.chunk(2)
-        ranking = Ranking(
-            tokens.view(torch.int64).view(rows, count),
-            *floats.view(torch.float32).view(2, rows, count),
-            normalisers=self._normalisers[:rows],
-        )
+        scores, probabilities = floats.view(torch.float32).view(2, rows, count)
+        tokens = tokens.view(torch.int64).view(rows, count)
+        ranking = Ranking(tokens, scores, probabilities, self._normalisers[:rows])
         rank = functools.partial(self._ops.rank, self._logits[:rows], filters, ranking)
         return Ranked(ranking, packed, layout), self._ops.capture(rank, self._ops.device)

@@ -23,7 +23,7 @@ _FAULTS = (
     "pair distinct tokens with probabilities",
     "have only tokens of the vocabulary",
     "hold probabilities that add up to 1",
-    "give the guessed token a probability above 0",
+    "give the draft token a probability above 0",
 )
 
 

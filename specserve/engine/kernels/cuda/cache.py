@@ -29,7 +29,6 @@ class CudaCache:
             shape = (len(local), 2, pages * ops.page_size, local[0].kv_heads * local[0].head_dim)
             self._storage.append(torch.empty(shape, dtype=dtype, device=device))
             self.layers |= zip((spec.layer for spec in local), self._storage[-1], strict=True)
-        self.move(np.zeros((2, 1), np.int64))  # compiles now, when no request waits
 
     def move(self, pairs: np.ndarray) -> None:
         for storage in self._storage:
