@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from specserve.engine.settings import SESSION_TTL_SECONDS
+from specserve.engine.settings import QUANTIZATIONS, SESSION_TTL_SECONDS
 from specserve.protocol.decoding import RULES
 from specserve.rpc import logs
 from specserve.rpc.security import Access, Tls
@@ -57,8 +57,14 @@ engine = group(
     ),
 )
 revision = flag("--revision", help="A branch, tag or commit on the Hub. Default: main.")
+quantization = flag(
+    "--quantization",
+    type=click.Choice([*QUANTIZATIONS]),
+    help="Round the model's 16-bit weights as it loads. A target's text then changes.",
+)
 serving = group(
     revision,
+    quantization,
     flag("--served-model-name", help="The name that clients choose it by. Default: the model's."),
     flag(
         "--max-model-len", type=click.IntRange(2), help="Most tokens of prompt and output together."
@@ -76,7 +82,7 @@ pair = group(
         "--target",
         "--target_model_name",
         metavar="MODEL",
-        help=f"Hugging Face name or folder. Default: {DEFAULT_TARGET}.",
+        help=f"Hugging Face name, folder, FILE.gguf or NAME:Q4_K_M. Default: {DEFAULT_TARGET}.",
     ),
     flag(
         "--draft",
@@ -91,7 +97,7 @@ pair = group(
 )
 PAIR = (
     *("target", "draft", "revision", "served_model_name", "max_model_len", "chat_template"),
-    *("draft_revision", "dtype", "device", "threads", "cache_gb", "draft_device"),
+    *("draft_revision", "quantization", "dtype", "device", "threads", "cache_gb", "draft_device"),
 )
 service_token = flag(
     "--service-token", help="The secret that orchestrators present to drafts and targets."

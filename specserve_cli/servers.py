@@ -21,7 +21,7 @@ _DRAFT_WAIT_SECONDS = 60  # so that the first request after "ready to serve" is 
 
 
 @click.command()
-@flag("--model", required=True, help="Hugging Face name or folder.")
+@flag("--model", required=True, help="Hugging Face name, folder, FILE.gguf or NAME:Q4_K_M.")
 @flags.group(
     flags.serving, flags.engine, flags.session_ttl, flags.server(50052), flags.service_token
 )
@@ -34,9 +34,14 @@ def target(**given: Any) -> None:
 
 
 @click.command()
-@flag("--model", required=True, help="Hugging Face name, folder, or lookup.")
+@flag("--model", required=True, help="As for a target, or lookup.")
 @flags.group(
-    flags.revision, flags.engine, flags.session_ttl, flags.server(50051), flags.service_token
+    flags.revision,
+    flags.quantization,
+    flags.engine,
+    flags.session_ttl,
+    flags.server(50051),
+    flags.service_token,
 )
 def draft(**given: Any) -> None:
     """Serve draft tokens, from a small model or by lookup in the text."""

@@ -71,7 +71,7 @@ class Supervisor:
         shared = {name: given[name] for name in ("dtype", "device", "threads")}
         shared |= {name: front[name] for name in ("log_level", "log_format")}
         own = ("revision", "served_model_name", "max_model_len", "chat_template", "cache_gb")
-        target = shared | {name: given[name] for name in own}
+        target = shared | {name: given[name] for name in (*own, "quantization")}
         target |= {"model": given["target"] or flags.DEFAULT_TARGET, "host": self.socket("target")}
         draft = shared | {
             "model": given["draft"] or ("lookup" if given["target"] else flags.DEFAULT_DRAFT),

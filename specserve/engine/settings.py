@@ -1,8 +1,10 @@
 """How to run a model. Importing this does not import torch."""
 
 from dataclasses import dataclass
+from types import MappingProxyType
 
 LOOKUP = "lookup"  # the draft with no model
+QUANTIZATIONS = MappingProxyType({"int8": 8, "int4": 4})
 SESSION_TTL_SECONDS = 120.0
 DRAFT_CACHE_SHARE = 0.15  # of memory that a target needs too
 
@@ -15,6 +17,7 @@ class ModelSettings:
     max_model_len: int | None = None
     chat_template: str | None = None
     dtype: str = "auto"
+    quantization: str | None = None
     device: str = "auto"
     threads: int | None = None
     cache_gb: float | None = None

@@ -15,6 +15,8 @@ from triton.runtime.jit import create_function_from_signature
 from specserve.engine.kernels.cuda.ops import CudaOps
 from specserve.engine.kernels.ops import Attention, Filters, Ranking
 from specserve.engine.kernels.step import Step
+from specserve.engine.weights.quantised import SCHEMES
+from tests.support.quantised import random_matrix
 
 CPU = torch.device("cpu")
 TARGETS = [GPUTarget("cuda", architecture, 32) for architecture in (80, 89, 90)]
@@ -59,6 +61,16 @@ def traffic(ops):
         ops.mask(torch.zeros(2, count * 31)[offset:], rows, bits)
 
 
+def quantised(ops):
+    for scheme in SCHEMES[2::3] + SCHEMES[7::3]:
+        matrix = ops.matrix(random_matrix(scheme, 32, 4096, 256, is_shuffled=True), None, CPU)
+        for rows in (16, 64):
+            x = torch.zeros(rows, 4096, dtype=torch.bfloat16)
+            ops.linear(x, matrix, x[:, :32])
+        if scheme.fine_planes:
+            ops.gather(matrix, torch.zeros(64, dtype=torch.int64), x)
+
+
 def main():
     ops, table, x = CompilingOps(), torch.zeros(1), torch.zeros(16, 4096, dtype=torch.bfloat16)
     traffic(ops)
@@ -71,6 +83,7 @@ def main():
     ops.rank(torch.zeros(1, 128256), filters, ranking)
 
     ops.targets = TARGETS[1:2]  # the least shared memory
+    quantised(ops)
     gemma = Attention(0, CPU, 8, 4, 256, 1.0, window=4096, soft_cap=50.0)
     attend(ops, torch.bfloat16, 2048, gemma)
     attend(ops, torch.float32, 512, gemma)

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from specserve.engine.checkpoint import hub
+from specserve.engine.checkpoint import gguf_names, hub
 from specserve.engine.checkpoint.background import in_background
 from specserve.engine.checkpoint.files import (
     ADAPTER_CONFIG,
@@ -26,10 +26,11 @@ from specserve.engine.settings import ModelSettings
 class Checkpoint:
     base: Path
     adapter: Path | None = None
+    gguf: tuple[Path, ...] = ()  # if so, they are all of it
 
     @property
     def weights(self) -> list[Path]:
-        files = [self.base / name for name in model_files(self.base)]
+        files = [*self.gguf] or [self.base / name for name in model_files(self.base)]
         if self.adapter:
             files += [self.adapter / name for name in adapter_files(self.adapter)]
         return files
@@ -63,6 +64,8 @@ def find(settings: ModelSettings) -> Future[Checkpoint]:
 
 
 def _locate(name: str, revision: str | None) -> Checkpoint:
+    if files := _gguf_files(name, revision):
+        return Checkpoint(files[0].parent, gguf=files)
     folder = _folder(name, revision)
     adapter = read_json(folder / ADAPTER_CONFIG)
     if adapter and not adapter_files(folder):
@@ -72,12 +75,35 @@ def _locate(name: str, revision: str | None) -> Checkpoint:
     return Checkpoint(_folder(adapter["base_model_name_or_path"], adapter.get("revision")), folder)
 
 
+def _gguf_files(name: str, revision: str | None) -> tuple[Path, ...]:
+    """From FILE.gguf, REPOSITORY:TAG or FOLDER:TAG. None for any other name."""
+    path, (place, _, tag) = Path(name).expanduser(), name.rpartition(":")
+    if path.is_dir() or not (place or name.endswith(gguf_names.SUFFIX)):
+        return ()
+    if path.is_file() or not place:
+        if revision:
+            raise ValueError(f"{name} is a file, which has no revision {revision}")
+        folder, names = path.parent, gguf_names.parts(path.name)
+    elif _is_local(place):
+        folder = _folder(place, revision)
+        names = gguf_names.choose(hub.files_in(folder), tag)
+    else:
+        folder, names = hub.fetch_gguf(place, tag, revision)
+    if missing := [each for each in names if not (folder / each).is_file()]:
+        raise FileNotFoundError(f"there is no file {folder / missing[0]}")
+    return tuple(folder / each for each in names)
+
+
+def _is_local(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or Path(name).exists()
+
+
 def _folder(name: str, revision: str | None) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         if revision:
             raise ValueError(f"{name} is a folder, which has no revision {revision}")
         return path
-    if path.exists() or name.startswith(("/", ".", "~")):
-        raise FileNotFoundError(f"{name} is not a folder")
+    if _is_local(name):
+        raise FileNotFoundError(f"{name} is not a folder or a GGUF file")
     return hub.fetch(name, revision)

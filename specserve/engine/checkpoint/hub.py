@@ -1,5 +1,7 @@
 """Finds a model's files on the Hugging Face Hub, or in its cache. Only one revision is read."""
 
+import contextlib
+import glob
 import logging
 import os
 import tempfile
@@ -9,6 +11,7 @@ from typing import Any
 
 from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
 
+from specserve.engine.checkpoint import gguf_names
 from specserve.engine.checkpoint.background import in_background
 from specserve.engine.checkpoint.files import ADAPTER_CONFIG, CONFIG, has_weights, weight_files
 from specserve.rpc.logs import startup
@@ -22,12 +25,7 @@ _LOOKUP_SECONDS = 60.0
 def fetch(name: str, revision: str | None) -> Path:
     """The folder of a snapshot that has all that loading needs."""
     cached = _cached_snapshot(name, revision)
-    try:
-        listing = _look_up(name, revision, _UPDATE_SECONDS if cached else _LOOKUP_SECONDS)
-    except Exception as error:  # the Hub and its HTTP library share no base class
-        if not cached:
-            raise
-        startup.info("using the cached %s; asking the Hub gave %s", name, type(error).__name__)
+    if (listing := _listing(name, revision, bool(cached))) is None and cached:
         return cached
 
     names = {file.rfilename for file in listing.siblings}
@@ -40,6 +38,45 @@ def fetch(name: str, revision: str | None) -> Path:
     folder = Path(snapshot_download(name, allow_patterns=small, **source))
     weights = weight_files(folder, names.__contains__)
     return Path(snapshot_download(name, allow_patterns=small + weights, **source))
+
+
+def fetch_gguf(name: str, tag: str, revision: str | None) -> tuple[Path, list[str]]:
+    """A snapshot's folder, and the files in it that `tag` names."""
+    cached = _cached_gguf(name, tag, revision)
+    if (listing := _listing(name, revision, bool(cached))) is None and cached:
+        return cached
+    files = gguf_names.choose((file.rfilename for file in listing.siblings), tag)
+    if cached and (cached[0].name, cached[1]) == (listing.sha, files):
+        return cached
+    startup.info("downloading %s", ", ".join(files))
+    source: dict[str, Any] = {"revision": revision, "cache_dir": _writable_cache()}
+    return Path(snapshot_download(name, allow_patterns=[*map(glob.escape, files)], **source)), files
+
+
+def files_in(folder: Path) -> list[str]:
+    return [str(file.relative_to(folder)) for file in folder.rglob("*")]
+
+
+def _listing(name: str, revision: str | None, is_cached: bool) -> Any:
+    """None if the Hub does not answer, and the cached copy must do."""
+    try:
+        return _look_up(name, revision, _UPDATE_SECONDS if is_cached else _LOOKUP_SECONDS)
+    except Exception as error:  # the Hub and its HTTP library share no base class
+        if not is_cached:
+            raise
+        startup.info("using the cached %s; asking the Hub gave %s", name, type(error).__name__)
+        return None
+
+
+def _cached_gguf(name: str, tag: str, revision: str | None) -> tuple[Path, list[str]] | None:
+    for cache in (constants.HF_HUB_CACHE, _spare_cache()):
+        snapshots = Path(cache, f"models--{name.replace('/', '--')}", "snapshots")
+        with contextlib.suppress(FileNotFoundError):
+            files = gguf_names.choose({n.partition("/")[2] for n in files_in(snapshots)}, tag)
+            found = [try_to_load_from_cache(name, file, cache, revision) for file in files]
+            if all(isinstance(each, str) for each in found) and _is_ours(cache):
+                return Path(str(found[0]).removesuffix(files[0])), files
+    return None
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from specserve.engine.kernels.step import Shape, Step
+from specserve.engine.weights.quantised import Quantised
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Ops(Protocol):
     max_rows: int  # most rows in a pass
     cheap_rows: int  # a pass this small mostly waits for the weights, so more rows cost little
     chunk_rows: int  # most rows of prompts in a pass
+    draft_bits: int | None  # to which a draft's weights are quantised by default
     passes_in_flight: int  # above 1 where the host can prepare a pass while the device runs one
     shapes: Sequence[Shape]  # all that `pad` gives, if recording one is too slow for a request
     ranking_rows: Sequence[int]  # the same for `pad_ranking`
@@ -84,8 +86,8 @@ class Ops(Protocol):
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype: ...
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, quantise: bool) -> Any:
-        """Prepare an [outputs, inputs] weight for `linear`. `quantise` allows losing precision."""
+    def matrix(self, weight: Tensor | Quantised, bias: Tensor | None, device: Any = None) -> Any:
+        """Prepare an [outputs, inputs] weight for `linear`. A quantised one goes to `device`."""
 
     def free_memory(self, device: torch.device) -> int: ...
 
@@ -97,13 +99,13 @@ class Ops(Protocol):
     def cache_padding(self, layers: Sequence[Attention]) -> float:
         """The memory that a cache takes, over that of its keys and values."""
 
-    def gather(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
-        """out = table[indices]"""
+    def gather(self, table: Any, indices: Tensor, out: Tensor) -> None:
+        """out = table[indices]. It may be a quantised `matrix` that has float16 scales."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...
 
     def linear(self, x: Tensor, matrix: Any, out: Tensor, add: bool = False) -> None:
-        """out = x @ weight.T + bias, or with `add`, out += the same."""
+        """out = x @ weight.T + bias, or with `add`, out += the same. It may be some columns."""
 
     def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
         """out = silu(first half) * second half"""

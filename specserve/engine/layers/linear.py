@@ -1,6 +1,7 @@
 """Hands a transformers model's weights to the device, without ever holding two copies."""
 
 import ctypes
+import itertools
 import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from specserve.engine.kernels.ops import Ops
+from specserve.engine.weights.quantised import stack
 
 PROJECTIONS = (nn.Linear, Conv1D)
 
@@ -28,28 +30,72 @@ class Adapted(NamedTuple):
     between: Tensor  # [rows, rank]
 
 
+class SideBySide(NamedTuple):
+    """Matrices that could not be stacked, each with its columns of the output."""
+
+    parts: list[tuple[Any, slice]]
+
+
 def project(ops: Ops, x: Tensor, matrix: Any, out: Tensor, add: bool = False) -> None:
     """`ops.linear` with whatever `take_matrix` gave."""
-    if not isinstance(matrix, Adapted):
+    if isinstance(matrix, Adapted):
+        between = matrix.between[: len(x)]
+        project(ops, x, matrix.matrix, out, add)
+        ops.linear(x, matrix.down, between)
+        ops.linear(between, matrix.up, out, add=True)
+    elif isinstance(matrix, SideBySide):
+        for part, columns in matrix.parts:
+            ops.linear(x, part, out[:, columns], add)
+    else:
         ops.linear(x, matrix, out, add)
-        return
-    between = matrix.between[: len(x)]
-    ops.linear(x, matrix.matrix, out, add)
-    ops.linear(x, matrix.down, between)
-    ops.linear(between, matrix.up, out, add=True)
 
 
-def take_matrix(ops: Ops, quantise: bool, *modules: Any) -> Any:
+def weight_of(module: Any) -> Tensor:
+    """As [outputs, inputs]."""
+    weight: Tensor = module.weight.data
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+def take_matrix(ops: Ops, *modules: Any) -> Any:
     """One matrix for the outputs of all `modules` side by side. They lose their weights."""
-    weights = [m.weight.data.T if isinstance(m, Conv1D) else m.weight.data for m in modules]
-    bias = None if modules[0].bias is None else torch.cat([m.bias.data for m in modules])
-    matrix = ops.matrix(torch.cat(weights) if len(weights) > 1 else weights[0], bias, quantise)
+    runs = [[modules[0]]]
+    for previous, module in itertools.pairwise(modules):
+        if _stack(previous, module):
+            runs[-1].append(module)
+        else:
+            runs.append([module])
+    edges = [0, *itertools.accumulate(sum(len(weight_of(m)) for m in run) for run in runs)]
+    parts = [(_stacked(ops, run), slice(*edges[i : i + 2])) for i, run in enumerate(runs)]
+    matrix = SideBySide(parts) if len(parts) > 1 else parts[0][0]
     if any(hasattr(module, "low_rank") for module in modules):
-        matrix = _adapt(ops, matrix, modules, weights)
+        matrix = _adapt(ops, matrix, modules, [*map(weight_of, modules)])
     for module in modules:
-        _drop_pages(module.weight.data)
+        quantised = vars(module).pop("quantised", None)
+        _drop_pages(quantised.source if quantised else module.weight.data)
         module.weight = None
     return matrix
+
+
+def take_ends(ops: Ops, embedding: Any, head: Any) -> tuple[Any, Any]:
+    """The table of embeddings and the output layer. Tied and quantised, they are one."""
+    if (table := getattr(embedding, "quantised", None)) is None:
+        return take_table(embedding).to(ops.device), take_matrix(ops, head.to(ops.device))
+    is_tied = table is getattr(head, "quantised", None)
+    matrix = take_matrix(ops, head.to(ops.device))
+    return matrix if is_tied else ops.matrix(table, None, ops.device), matrix
+
+
+def _stack(first: Any, second: Any) -> bool:
+    one, other = (getattr(module, "quantised", None) for module in (first, second))
+    return bool(one.stacks_with(other)) if one and other else one is other
+
+
+def _stacked(ops: Ops, modules: list[Any]) -> Any:
+    bias = None if modules[0].bias is None else torch.cat([m.bias.data for m in modules])
+    if hasattr(modules[0], "quantised"):
+        return ops.matrix(stack([m.quantised for m in modules]), bias, modules[0].weight.device)
+    weights = [*map(weight_of, modules)]
+    return ops.matrix(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
 
 
 def _adapt(ops: Ops, matrix: Any, modules: Sequence[Any], weights: list[Tensor]) -> Adapted:
@@ -59,7 +105,7 @@ def _adapt(ops: Ops, matrix: Any, modules: Sequence[Any], weights: list[Tensor])
     down = torch.cat([part.down.to(like) for part in parts])
     up = torch.block_diag(*(part.up.to(like) for part in parts))
     between = like.new_zeros((ops.max_rows, len(down)))
-    return Adapted(matrix, ops.matrix(down, None, False), ops.matrix(up, None, False), between)
+    return Adapted(matrix, ops.matrix(down, None), ops.matrix(up, None), between)
 
 
 def device_of(module: Any) -> torch.device:
@@ -76,8 +122,10 @@ def take_table(embedding: nn.Embedding) -> Tensor:
     return table
 
 
-def _drop_pages(weight: Tensor) -> None:
+def _drop_pages(weight: Tensor | None) -> None:
     """A checkpoint is mapped whole, so what was read of it would count as ours until the end."""
+    if weight is None:
+        return
     start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
     length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if weight.is_cpu and length > 0:

@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,12 @@ from specserve import v1
 from specserve.engine.checkpoint import Checkpoint, find
 from specserve.engine.checkpoint.files import CONFIG, read_json
 from specserve.engine.kernels.ops import Ops
-from specserve.engine.loader import fingerprint, generation, placement
+from specserve.engine.loader import assembly, fingerprint, formats, generation, placement
 from specserve.engine.loader.context import context_length
 from specserve.engine.loader.tokenizer import export, read_tokenizer
 from specserve.engine.models import Model, general, llama
 from specserve.engine.resources import available_cores
-from specserve.engine.settings import ModelSettings
+from specserve.engine.settings import QUANTIZATIONS, ModelSettings
 from specserve.errors import SetupError, one_line
 from specserve.grammar import Grammars
 from specserve.rpc.logs import startup
@@ -52,13 +52,15 @@ def load(
 ) -> LoadedModel:
     """A draft may be quantised, and never draws the padding of its output layer."""
     name = settings.model
-    with _explained(name), fingerprint.Hasher(available_cores()) as hasher:
+    with _explained(name), fingerprint.Hasher(available_cores()) as hasher, ExitStack() as files:
         checkpoint = (found or find(settings)).result()
         startup.info("loading %s", name)
+        checkpoint, tensors = files.enter_context(formats.opened(checkpoint))
         config = _read_config(checkpoint)
         stated = config.dtype or torch.float32
         dtype = stated if settings.dtype == "auto" else getattr(torch, settings.dtype)
-        layout = placement.device_map(name, config, dtype, ops)
+        bits = QUANTIZATIONS.get(settings.quantization or "", ops.draft_bits if as_draft else None)
+        layout = placement.device_map(name, config, dtype, ops, tensors, bits)
         hasher.start(checkpoint.weights)
 
         text_config, base = config.get_text_config(), checkpoint.base
@@ -70,12 +72,19 @@ def load(
         )
         defaults = v1.Sampling() if as_draft else generation.default_sampling(base)
 
-        source = _read_weights(checkpoint, dtype, layout)
+        if tensors is None:
+            source = _read_weights(checkpoint, dtype, {"": "cpu"} if bits else layout)
+        else:
+            source = assembly.assemble(config, tensors, dtype)
+        if bits:
+            assembly.quantise_all(source, bits)
+        if bits or tensors is not None:
+            assembly.place(source, layout, ops.device, dtype)
         progress = functools.partial(tqdm, desc=f"Preparing {name}", leave=False, disable=None)
         if llama.is_supported(config):
-            model: Model = llama.Llama(source, ops, length, as_draft, progress)
+            model: Model = llama.Llama(source, ops, length, progress)
         else:
-            model = general.General(source, ops, as_draft, progress)
+            model = general.General(source, ops, progress)
 
         version = hasher.finish(
             dtype=str(dtype),
@@ -84,6 +93,7 @@ def load(
             template=[exported.chat_template, dict(exported.special_tokens)],
             end_tokens=ends,
             sampling=defaults.SerializeToString().hex(),
+            **({"quantization": settings.quantization} if settings.quantization else {}),
         )
     return LoadedModel(
         name=settings.served_model_name or name,
@@ -118,8 +128,7 @@ def _read_config(checkpoint: Checkpoint) -> Any:
     if config.model_type not in general.FAMILY:
         supported = ", ".join(sorted(general.FAMILY))
         raise ValueError(f"it is a {config.model_type} model; supported are {supported}")
-    if getattr(config, "quantization_config", None):
-        raise ValueError("it is quantised; use a float32, float16 or bfloat16 checkpoint")
+    vars(config).pop("quantization_config", None)  # `formats` has dealt with it
     text_config = config.get_text_config()
     is_causal = getattr(text_config, "is_causal", True)
     if getattr(text_config, "use_bidirectional_attention", False) or not is_causal:

@@ -31,11 +31,11 @@ AttentionInterface.register("specserve", _delegate)
 
 
 class Projection(nn.Module):
-    def __init__(self, ops: Ops, source: Any, quantise: bool, dtype: torch.dtype) -> None:
+    def __init__(self, ops: Ops, source: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self._outputs = source.out_features if isinstance(source, nn.Linear) else source.nf
         self._device = source.weight.device
-        self._ops, self._matrix, self._dtype = ops, take_matrix(ops, quantise, source), dtype
+        self._ops, self._matrix, self._dtype = ops, take_matrix(ops, source), dtype
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self._device)
@@ -56,10 +56,10 @@ class Head(Projection):
 
 
 class General:
-    def __init__(self, source: Any, ops: Ops, quantise: bool, progress: Callable[..., Any]) -> None:
+    def __init__(self, source: Any, ops: Ops, progress: Callable[..., Any]) -> None:
         self._ops = ops
         self._is_spread = len({weight.device for weight in source.parameters()}) > 1
-        _convert(source, ops, quantise, progress)
+        _convert(source, ops, progress)
         _freeze_rope(source)
         self._head: Head = source.get_output_embeddings()
         if source.config.model_type == "bloom":
@@ -121,11 +121,13 @@ class General:
         return layers
 
 
-def _convert(source: Any, ops: Ops, quantise: bool, progress: Callable[..., Any]) -> None:
+def _convert(source: Any, ops: Ops, progress: Callable[..., Any]) -> None:
     """Swap every projection for the device's own, and run the rest in its activations' type."""
     dtype, head = ops.activation_dtype(source.dtype), source.get_output_embeddings()
     for module in list(source.modules()):
         if isinstance(module, nn.Embedding):
+            if hasattr(module, "quantised"):
+                raise ValueError("its embeddings are quantised, which its family does not support")
             take_table(module)
             module.register_forward_hook(lambda _module, _inputs, out: out.to(dtype))
         elif not isinstance(module, PROJECTIONS):
@@ -135,7 +137,7 @@ def _convert(source: Any, ops: Ops, quantise: bool, progress: Callable[..., Any]
     for name in progress(names):
         module = source.get_submodule(name)
         kind, out_dtype = (Head, torch.float32) if module is head else (Projection, dtype)
-        source.set_submodule(name, kind(ops, module, quantise, out_dtype))
+        source.set_submodule(name, kind(ops, module, out_dtype))
 
 
 def _freeze_rope(source: Any) -> None:

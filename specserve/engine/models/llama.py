@@ -11,7 +11,7 @@ from torch import Tensor
 
 from specserve.engine.kernels.ops import Attention, Ops
 from specserve.engine.kernels.step import TOKEN, Step
-from specserve.engine.layers.linear import device_of, project, take_matrix, take_table
+from specserve.engine.layers.linear import device_of, project, take_ends, take_matrix
 
 FAMILY = frozenset({"llama", "ministral", "mistral", "qwen2", "qwen3"})
 
@@ -47,24 +47,18 @@ class Buffers(NamedTuple):
 
 class Llama:
     def __init__(
-        self,
-        source: Any,
-        ops: Ops,
-        context_length: int,
-        quantise: bool,
-        progress: Callable[..., Any],
+        self, source: Any, ops: Ops, context_length: int, progress: Callable[..., Any]
     ) -> None:
         config, body = source.config, source.model
         self._ops, self._eps = ops, config.rms_norm_eps
         dtype = ops.activation_dtype(source.dtype)
-        self._embeddings = take_table(body.embed_tokens).to(ops.device)
-        self._head = take_matrix(ops, quantise, source.lm_head.to(ops.device))
+        self._embeddings, self._head = take_ends(ops, body.embed_tokens, source.lm_head)
         self._norm = _vector(body.norm).to(ops.device)
         rotary = _rotary_table(body.rotary_emb, context_length)
         devices = [device_of(layer) for layer in body.layers]
         tables = {device: rotary.to(device) for device in {ops.device, *devices}}
         self._layers = [
-            _take_layer(layer, config, device, tables[device], ops, quantise)
+            _take_layer(layer, config, device, tables[device], ops)
             for layer, device in zip(progress(body.layers), devices, strict=True)
         ]
         self.attention = [layer.attention for layer in self._layers]
@@ -147,9 +141,7 @@ def _rotary_table(rotary: Any, length: int) -> Tensor:
     return torch.cat([cosines[0, :, :half], sines[0, :, :half]], dim=1)
 
 
-def _take_layer(
-    layer: Any, config: Any, device: torch.device, rotary: Tensor, ops: Ops, quantise: bool
-) -> Layer:
+def _take_layer(layer: Any, config: Any, device: torch.device, rotary: Tensor, ops: Ops) -> Layer:
     attention, mlp = layer.self_attn, layer.mlp
     # A layer knows its own window, but for Mistral's. Llama has none, whatever it declares.
     shared = config.sliding_window if config.model_type == "mistral" else 0
@@ -159,7 +151,7 @@ def _take_layer(
         head_norms = torch.stack([_vector(attention.q_norm), _vector(attention.k_norm)])
     return Layer(
         attention_norm=_vector(layer.input_layernorm),
-        qkv=take_matrix(ops, quantise, attention.q_proj, attention.k_proj, attention.v_proj),
+        qkv=take_matrix(ops, attention.q_proj, attention.k_proj, attention.v_proj),
         attention=Attention(
             layer=attention.layer_idx,
             device=device,
@@ -172,8 +164,8 @@ def _take_layer(
             head_norms=head_norms,
             eps=config.rms_norm_eps,
         ),
-        output=take_matrix(ops, quantise, attention.o_proj),
+        output=take_matrix(ops, attention.o_proj),
         mlp_norm=_vector(layer.post_attention_layernorm),
-        gate_up=take_matrix(ops, quantise, mlp.gate_proj, mlp.up_proj),
-        down=take_matrix(ops, quantise, mlp.down_proj),
+        gate_up=take_matrix(ops, mlp.gate_proj, mlp.up_proj),
+        down=take_matrix(ops, mlp.down_proj),
     )

@@ -41,7 +41,7 @@ def test_linear(each_ops, dtype, shape):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(each_ops.device, dtype)
     bias = torch.randn(outputs).to(weight)
     x, out = (activations(each_ops, dtype, rows, width) for width in (inputs, outputs))
-    matrix, expected = each_ops.matrix(weight, bias, False), x.float() @ weight.float().T + bias
+    matrix, expected = each_ops.matrix(weight, bias), x.float() @ weight.float().T + bias
     before, wide = out.float().clone(), torch.full_like(expected, torch.nan)
     each_ops.linear(x, matrix, out, add=True)
     each_ops.linear(x, matrix, wide)
@@ -78,9 +78,9 @@ def _with_bits(weight, share, bits):
 def test_compact_weights_give_the_same_sums_to_the_bit(monkeypatch, alter, most_bytes):
     torch.manual_seed(0)
     ops, weight = open_device("cpu", 2), alter(torch.randn(320, 1100).bfloat16())
-    matrix = ops.matrix(weight, None, False)
-    monkeypatch.setattr(matmul, "HAS_BYTE_LOOKUP", False)
-    whole = ops.matrix(weight, None, False)
+    matrix = ops.matrix(weight, None)
+    monkeypatch.setattr(matmul, "HAS_BYTE_LOOKUP")
+    whole = ops.matrix(weight, None)
     assert matrix.panels.nbytes <= most_bytes * whole.panels.nbytes
     # The identity reads out every weight by itself, however small.
     for x in (torch.randn(1, 1100), torch.randn(17, 1100), *torch.eye(1100).split(275)):
@@ -88,13 +88,6 @@ def test_compact_weights_give_the_same_sums_to_the_bit(monkeypatch, alter, most_
         ops.linear(x, matrix, actual)
         ops.linear(x, whole, expected)
         assert torch.equal(actual, expected)
-
-
-def test_the_largest_quantised_sums_do_not_overflow(ops):
-    out = torch.empty(1, 3, device=ops.device)
-    ones = torch.ones(3, 4096, device=ops.device)
-    ops.linear(ones[:1], ops.matrix(ones, None, quantise=True), out)
-    assert out[0].tolist() == pytest.approx([4096] * 3)
 
 
 def test_norm_gate_and_gather(each_ops, dtype):
@@ -228,6 +221,7 @@ def test_the_kernels_of_other_processors(name, features):
         "pytest",
         "-q",
         __file__,
+        "tests/specserve/engine/test_quantised_kernels.py",
         "tests/specserve/engine/test_ranking.py",
         "tests/specserve/engine/test_models.py",
         "-k",

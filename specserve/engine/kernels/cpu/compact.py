@@ -25,7 +25,6 @@ from specserve.engine.kernels.cpu import tile
 from specserve.engine.kernels.cpu.intrinsics import (
     I8,
     I16,
-    I32,
     I64,
     call,
     halves,
@@ -41,10 +40,6 @@ _MOST_ESCAPES = 0.1  # of the steps; with more, as in a pruned model, little wou
 _BYTES, _WORDS = ir.VectorType(I8, _WEIGHTS), ir.VectorType(I16, _WEIGHTS // 2)
 # The weight that each byte of a step belongs to. In this order, one instruction joins 32 of them.
 _ORDER = tuple(half * 32 + lane * 8 + i for lane in range(4) for half in (0, 1) for i in range(8))
-
-
-def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(picks))
 
 
 class Compact(tile.BFloat16Pairs):
@@ -76,12 +71,12 @@ class Compact(tile.BFloat16Pairs):
 
 def _decode(builder: Any, step: Any, table: Any) -> list[Any]:
     packed = tile.load(builder, ir.VectorType(I16, 16), step, 64)
-    twice = _shuffle(builder, packed, packed, [*range(16)] * 2)
+    twice = tile.shuffle(builder, packed, packed, [*range(16)] * 2)
     codes = builder.bitcast(builder.lshr(twice, _WORDS([0] * 16 + [4] * 16)), _BYTES)
     high = call(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, table, codes)
     low = tile.load(builder, _BYTES, step)
     picks = [_ORDER.index(weight) + source for weight in range(_WEIGHTS) for source in (0, 64)]
-    joined = (_shuffle(builder, low, high, half) for half in (picks[:64], picks[64:]))
+    joined = (tile.shuffle(builder, low, high, half) for half in (picks[:64], picks[64:]))
     return [builder.bitcast(half, tile.FLOATS) for half in joined]
 
 
@@ -92,11 +87,15 @@ def _encode_step(typer: Any, source: Any, base: Any, out: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         source, out = (builder.inttoptr(values[index], I8.as_pointer()) for index in (0, 2))
         left, right = (tile.load(builder, _BYTES, source, offset) for offset in (0, 64))
-        low, high = (_shuffle(builder, left, right, [2 * w + b for w in _ORDER]) for b in (0, 1))
+        low, high = (
+            tile.shuffle(builder, left, right, [2 * w + b for w in _ORDER]) for b in (0, 1)
+        )
         base = tile.splat(builder, builder.trunc(values[1], I8), _WEIGHTS)
         magnitudes = builder.sub(builder.and_(high, _BYTES(0x7F)), base)
         codes = builder.or_(magnitudes, builder.shl(builder.lshr(high, _BYTES(7)), _BYTES(3)))
-        first, second = (_shuffle(builder, codes, codes, [*range(at, at + 32)]) for at in (0, 32))
+        first, second = (
+            tile.shuffle(builder, codes, codes, [*range(at, at + 32)]) for at in (0, 32)
+        )
         packed = builder.or_(first, builder.shl(second, first.type(4)))
         for value, offset in ((low, 0), (packed, 64)):
             where = builder.bitcast(builder.gep(out, [I64(offset)]), value.type.as_pointer())

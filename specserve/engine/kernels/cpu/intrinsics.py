@@ -76,6 +76,7 @@ def _array_view(element: Any) -> Any:
 floats = _array_view(types.float32)
 integers = _array_view(types.int64)
 halves = _array_view(types.int16)
+octets = _array_view(types.int8)
 
 
 @intrinsic
@@ -143,7 +144,6 @@ to_float16 = _conversion(
 from_float16 = _conversion(
     types.int16, types.float32, lambda b, x: b.fpext(b.bitcast(x, ir.HalfType()), F32)
 )
-to_int32 = _conversion(types.float32, types.int32, lambda b, x: b.fptosi(x, I32))
 
 
 @intrinsic

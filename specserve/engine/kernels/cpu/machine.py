@@ -9,6 +9,8 @@ _FEATURES = (
 
 HAS_AVX512 = "+avx512bw" in _FEATURES
 HAS_AVX2 = "+avx2" in _FEATURES
+HAS_VNNI = ("+avx512vnni" if HAS_AVX512 else "+avxvnni") in _FEATURES
+HAS_SIGNED_DOT = "+dotprod" in _FEATURES  # ARM's
 HAS_BF16_DOT = HAS_AVX512 and "+avx512bf16" in _FEATURES
 HAS_BYTE_LOOKUP = HAS_BF16_DOT and "+avx512vbmi" in _FEATURES
 
@@ -16,4 +18,5 @@ HAS_BYTE_LOOKUP = HAS_BF16_DOT and "+avx512vbmi" in _FEATURES
 # 24 of 32 with AVX-512 and NEON, 12 of 16 with AVX2.
 PANEL = 32 if HAS_AVX512 else 16
 TILE_ROWS = 12 if HAS_AVX512 else 6
+GROUP_ROWS = 4 if HAS_AVX512 else 2  # that pass over a group of quantised weights together
 CACHE_LINE = 64

@@ -8,108 +8,89 @@ cache while every row passes over it.
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from specserve.engine.kernels.cpu import compact, tile
+from specserve.engine.kernels.cpu import compact, groups, tile
 from specserve.engine.kernels.cpu.intrinsics import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
     arguments,
     floats,
-    from_bits,
     halves,
+    inline,
     kernel,
     record_at,
     to_bfloat16,
-    to_bits,
-    to_int32,
 )
 from specserve.engine.kernels.cpu.machine import CACHE_LINE, HAS_BF16_DOT, HAS_BYTE_LOOKUP, PANEL
 from specserve.engine.kernels.cpu.memory import ELEMENT_TYPES, allocate
 from specserve.engine.kernels.cpu.tile import BLOCK_STEPS
+from specserve.engine.weights import packing
+from specserve.engine.weights.packing import Packed
+from specserve.engine.weights.quantised import GROUP, SCHEMES, Quantised
 
-INT8_PAIRS, BFLOAT16_PAIRS, COMPACT = 3, 4, 5  # the panel formats beyond the three element types
-STAGED_ROW = CACHE_LINE + BLOCK_STEPS * 4  # bytes; the line in front ends with the row's scale
+# The panel formats beyond the three element types. From GROUPS on, they are those of SCHEMES.
+BFLOAT16_PAIRS, COMPACT, GROUPS = 3, 4, 5
+STAGED_ROW = BLOCK_STEPS * 4 + CACHE_LINE  # bytes; the gap keeps rows in different cache sets
 
 
 @dataclass(frozen=True)
 class Matrix:
     form: int
-    steps: int
+    steps: int  # of a panel; if quantised, its spans
     panels: Tensor  # [panels, steps, ...], or bytes if compact
-    scales: Tensor  # [panels * PANEL] float32
-    bias: Tensor  # [panels * PANEL] float32
+    bias: Tensor | None  # float32
+    packed: Packed | None = None
 
     def staged_bytes(self, rows: int) -> int:
+        if packed := self.packed:
+            return packed.shape[1] // GROUP * rows * groups.entry_bytes(packed.scheme)
         return -(-self.steps // BLOCK_STEPS) * rows * STAGED_ROW
 
 
-def pack(weight: Tensor, bias: Tensor | None, quantise: bool) -> Matrix:
-    outputs, inputs = weight.shape
-    spare = -outputs % PANEL
-    form = ELEMENT_TYPES[weight.dtype]
-    scales = torch.ones(outputs)
-    if quantise:
-        form, weight = INT8_PAIRS, weight.float()
-        scales = weight.abs().amax(dim=1).clamp(min=1e-30) / 127
-        weight = (weight / scales[:, None]).round_().to(torch.int8)
-    elif form == BFLOAT16 and HAS_BF16_DOT:
-        form = BFLOAT16_PAIRS
+def pack(weight: Tensor | Quantised, bias: Tensor | None) -> Matrix:
+    bias = None if bias is None else bias.to(torch.float32, copy=True)
+    if isinstance(weight, Quantised):
+        panels = allocate(packing.packed_shape(weight, PANEL), torch.uint8)
+        form, packed = GROUPS + SCHEMES.index(weight.scheme), packing.pack(weight, PANEL, panels)
+        return Matrix(form, panels.shape[1], panels, bias, packed)
 
-    paired = form >= INT8_PAIRS
+    outputs, inputs = weight.shape
+    spare, form = -outputs % PANEL, ELEMENT_TYPES[weight.dtype]
+    if paired := form == BFLOAT16 and HAS_BF16_DOT:
+        form = BFLOAT16_PAIRS
     if spare or (paired and inputs % 2):
         weight = torch.nn.functional.pad(weight, (0, inputs % 2 if paired else 0, 0, spare))
     if paired:  # move each pair as one element
-        weight = weight.contiguous().view(torch.int16 if quantise else torch.int32)
+        weight = weight.contiguous().view(torch.int32)
     steps = weight.shape[1]
     if form == BFLOAT16:
         columns = weight.reshape(-1, 2, PANEL // 2, steps).permute(0, 3, 2, 1)
     else:
         columns = weight.reshape(-1, PANEL, steps).transpose(1, 2)
     panels = allocate(columns.shape, weight.dtype).copy_(columns)
-    if (
-        form == BFLOAT16_PAIRS
-        and HAS_BYTE_LOOKUP
-        and (small := compact.compress(panels)) is not None
-    ):
+    if paired and HAS_BYTE_LOOKUP and (small := compact.compress(panels)) is not None:
         form, panels = COMPACT, small
-    bias = torch.zeros(outputs) if bias is None else bias.float()
-    scales, bias = (torch.nn.functional.pad(vector, (0, spare)) for vector in (scales, bias))
-    return Matrix(form, steps, panels, scales, bias)
+    return Matrix(form, steps, panels, bias)
 
 
 STAGE = arguments("x rows inputs form staged")
 
 
 @kernel
-def _quantise(values: Any, address: int) -> None:
-    magnitude = np.int32(0)  # the bits of positive floats sort as the floats do
-    for i in range(len(values)):
-        magnitude = max(magnitude, np.int32(to_bits(values[i]) & 0x7FFFFFFF))
-    scale = max(from_bits(magnitude), np.float32(1e-30)) / np.float32(32767)
-    floats(address - 4, 1)[0] = scale
-    out, inverse = halves(address, len(values)), np.float32(1) / scale
-    for i in range(len(values)):
-        out[i] = to_int32(np.rint(values[i] * inverse))
-
-
-@kernel
 def stage(record: int, row: int, scratch: int) -> None:
     a = record_at(record, STAGE)
     x = floats(a.x, (a.rows, a.inputs))[row]
-    depth = BLOCK_STEPS * (2 if a.form >= INT8_PAIRS else 1)
+    depth = BLOCK_STEPS * (2 if a.form >= BFLOAT16_PAIRS else 1)
     for block in range((a.inputs + depth - 1) // depth):
         values = x[block * depth : (block + 1) * depth]
-        address = a.staged + (block * a.rows + row) * STAGED_ROW + CACHE_LINE
+        address = a.staged + (block * a.rows + row) * STAGED_ROW
         wide, narrow = floats(address, len(values)), halves(address, len(values) + 1)
         if len(values) % 2:
             narrow[len(values)] = 0  # completes the last pair
-        if a.form == INT8_PAIRS:
-            _quantise(values, address)
-        elif a.form >= BFLOAT16_PAIRS:
+        if a.form >= BFLOAT16_PAIRS:
             for i in range(len(values)):
                 narrow[i] = to_bfloat16(values[i])
         else:
@@ -135,7 +116,7 @@ def _panel_product(form: tile.Float32) -> Any:
             ahead = weights + lead
             for index in range(tiles):
                 row = index * size
-                x = a.staged + (block * a.rows + row) * STAGED_ROW + CACHE_LINE
+                x = a.staged + (block * a.rows + row) * STAGED_ROW
                 out = sums + row * PANEL * 4
                 rows = min(size, a.rows - row)
                 multiply(rows, steps, x, STAGED_ROW, weights, out, PANEL * 4, ahead, share)
@@ -148,9 +129,23 @@ _float32 = _panel_product(tile.Float32())
 _float16 = _panel_product(tile.Float16())
 _bfloat16 = _panel_product(tile.BFloat16Pairs() if HAS_BF16_DOT else tile.BFloat16())
 _compact = _panel_product(compact.Compact()) if HAS_BYTE_LOOKUP else _bfloat16
-_int8 = _panel_product(tile.Int8Pairs())
 
-MULTIPLY = arguments("staged rows form steps panels scales bias out outputs add threads turns")
+
+@kernel
+def _groups(a: Any, panel: int, sums: int) -> None:
+    weights = a.panels + panel * a.panel_bytes
+    groups.multiply_panel(a.form - GROUPS, a.rows, a.steps, a.groups, a.staged, weights, sums)
+
+
+@inline
+def _add_to(values: Any, out: Any) -> None:
+    for i in range(len(values)):
+        out[i] += values[i]
+
+
+MULTIPLY = arguments(
+    "staged rows form steps groups panels panel_bytes bias out outputs out_stride add threads turns"
+)
 
 
 @kernel
@@ -177,18 +172,18 @@ def multiply(record: int, task: int, scratch: int) -> None:
             _float32(a, panel, scratch)
         elif a.form == FLOAT16:
             _float16(a, panel, scratch)
-        elif a.form == INT8_PAIRS:
-            _int8(a, panel, scratch)
+        elif a.form >= GROUPS:
+            _groups(a, panel, scratch)
         elif a.form == COMPACT:
             _compact(a, panel, scratch)
         else:
             _bfloat16(a, panel, scratch)
 
         first = panel * PANEL
-        scales, bias = floats(a.scales + first * 4, PANEL), floats(a.bias + first * 4, PANEL)
         width, add = min(PANEL, a.outputs - first), a.add
+        for row in range(a.rows if a.bias else 0):
+            _add_to(floats(a.bias + first * 4, width), sums[row])
         for row in range(a.rows):
-            out = floats(a.out + (row * a.outputs + first) * 4, width)
+            out = floats(a.out + (row * a.out_stride + first) * 4, width)
             for i in range(width):
-                value = sums[row, i] * scales[i] + bias[i]
-                out[i] = out[i] + value if add else value
+                out[i] = out[i] + sums[row, i] if add else sums[row, i]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specserve.engine.kernels.cpu import attention, matmul, sampling
+from specserve.engine.kernels.cpu import attention, groups, matmul, sampling
 from specserve.engine.kernels.cpu.machine import PANEL, TILE_ROWS
 from specserve.engine.kernels.cpu.memory import ELEMENT_TYPES, allocate
 from specserve.engine.kernels.cpu.tape import Call, Kernel, Player, Tape
@@ -19,6 +19,8 @@ from specserve.engine.kernels.ops import Attention, Filters, Ranking
 from specserve.engine.kernels.step import Shape, Step
 from specserve.engine.resources import available_memory, cores_id
 from specserve.engine.settings import DRAFT_CACHE_SHARE
+from specserve.engine.weights.packing import Packed
+from specserve.engine.weights.quantised import GROUP, Quantised
 from specserve.protocol.limits import MAX_TREE_NODES
 
 _CACHE_SHARE = 0.5  # the machine has other uses for its memory
@@ -55,6 +57,7 @@ class CpuOps:
     cheap_rows = 2 * TILE_ROWS
     chunk_rows = 144
     passes_in_flight = 1
+    draft_bits: int | None = 8
     shapes: Sequence[Shape] = ()
     ranking_rows: Sequence[int] = ()
 
@@ -74,8 +77,10 @@ class CpuOps:
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, quantise: bool) -> matmul.Matrix:
-        matrix = matmul.pack(weight, bias, quantise)
+    def matrix(
+        self, weight: Tensor | Quantised, bias: Tensor | None, device: Any = None
+    ) -> matmul.Matrix:
+        matrix = matmul.pack(weight, bias)
         if len(self._staged) < (size := matrix.staged_bytes(self.max_rows)):
             self._staged = allocate((size,), torch.uint8)
         return matrix
@@ -100,25 +105,31 @@ class CpuOps:
         heads, head_dim = 2 * len(layers) * layers[0].kv_heads, layers[0].head_dim
         return (heads + 1) / heads * (head_dim + -head_dim % PANEL) / head_dim
 
-    def gather(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
-        self._run(
-            Kernel.GATHER,
-            len(out),
-            table=table,
-            element_type=ELEMENT_TYPES[table.dtype],
-            width=table.shape[1],
-            indices=indices,
-            index_stride=indices.stride(0),
-            out=out,
-        )
+    def gather(self, table: Any, indices: Tensor, out: Tensor) -> None:
+        if isinstance(table, Tensor):
+            kernel, source = (
+                Kernel.GATHER,
+                {"table": table, "element_type": ELEMENT_TYPES[table.dtype]},
+            )
+        else:
+            kernel, source = Kernel.LOOK_UP, _describe(table.packed)
+        given = {"indices": indices, "index_stride": indices.stride(0), "out": out}
+        self._run(kernel, len(out), **given, **source, width=out.shape[1])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._run(Kernel.RMS_NORM, len(x), x=x, weight=weight, width=x.shape[1], out=out, eps=eps)
 
     def linear(self, x: Tensor, matrix: matmul.Matrix, out: Tensor, add: bool = False) -> None:
-        rows, inputs = x.shape
+        (rows, inputs), packed = x.shape, matrix.packed
         shared = {"rows": rows, "form": matrix.form, "staged": self._staged}
-        self._calls.append(Call(Kernel.STAGE, rows, shared | {"x": x, "inputs": inputs}))
+        given = shared | {"x": x, "inputs": inputs}
+        if packed:
+            shares = min(rows, self._threads)
+            self._calls.append(
+                Call(Kernel.STAGE_GROUPS, shares, given | _describe(packed) | {"shares": shares})
+            )
+        else:
+            self._calls.append(Call(Kernel.STAGE, rows, given))
         turns = 1 + int(math.log(max(1, matrix.panels.nbytes / self._threads / _TASK_BYTES), 4))
         self._run(
             Kernel.MULTIPLY,
@@ -127,10 +138,12 @@ class CpuOps:
             turns=turns,
             steps=matrix.steps,
             panels=matrix.panels,
-            scales=matrix.scales,
+            panel_bytes=matrix.panels.stride(0),
+            groups=packed.span // GROUP if packed else 0,
             bias=matrix.bias,
             out=out,
             outputs=out.shape[1],
+            out_stride=out.stride(0),
             add=add,
             **shared,
         )
@@ -188,3 +201,9 @@ class CpuOps:
         if not self._is_recording:
             calls, self._calls = self._calls, []
             self._player.play(Tape(calls, self._threads))
+
+
+def _describe(packed: Packed) -> dict[str, Any]:
+    names = ("bits", "zero", "has_offsets", "is_float", "parts", "fine_planes")
+    sizes = {"span_bytes": packed.panels.shape[2], "entry_bytes": groups.entry_bytes(packed.scheme)}
+    return vars(packed) | sizes | {name: getattr(packed.scheme, name) for name in names}

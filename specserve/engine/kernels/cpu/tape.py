@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from specserve.engine.compiling import compile_cached
-from specserve.engine.kernels.cpu import attention, cache, matmul, rowwise, sampling
+from specserve.engine.kernels.cpu import attention, cache, matmul, quantised, rowwise, sampling
 from specserve.engine.kernels.cpu.intrinsics import (
     atomic_claim,
     atomic_increment,
@@ -30,10 +30,14 @@ from specserve.engine.kernels.cpu.intrinsics import (
 from specserve.engine.kernels.cpu.machine import CACHE_LINE
 from specserve.engine.kernels.cpu.memory import allocate
 
-Kernel = IntEnum("Kernel", "GATHER RMS_NORM SWIGLU STAGE MULTIPLY STORE MOVE ATTEND MASK RANK")
+Kernel = IntEnum(
+    "Kernel",
+    "GATHER RMS_NORM SWIGLU STAGE MULTIPLY STORE MOVE ATTEND MASK RANK STAGE_GROUPS LOOK_UP",
+)
 _RECORDS = (
     *(rowwise.GATHER, rowwise.RMS_NORM, rowwise.SWIGLU, matmul.STAGE, matmul.MULTIPLY),
     *(cache.STORE, cache.MOVE, attention.ATTEND, sampling.MASK, sampling.RANK),
+    *(quantised.STAGE_GROUPS, quantised.LOOK_UP),
 )
 # A line of a tape: the kernel, its tasks, its first ticket, the one after its last, its record.
 _KERNEL, _TASKS, _FIRST, _END, _RECORD = range(5)
@@ -72,6 +76,10 @@ def _run_task(which: int, record: int, task: int, scratch: int) -> None:
         matmul.multiply(record, task, scratch)
     elif which == Kernel.STAGE:
         matmul.stage(record, task, scratch)
+    elif which == Kernel.STAGE_GROUPS:
+        quantised.stage(record, task, scratch)
+    elif which == Kernel.LOOK_UP:
+        quantised.look_up(record, task, scratch)
     elif which == Kernel.RMS_NORM:
         rowwise.rms_norm(record, task, scratch)
     elif which == Kernel.SWIGLU:
@@ -101,7 +109,8 @@ def _wait(counter: int, count: int) -> None:
 
 def _compile_player() -> Any:
     # Numba checks its cache against this file and the closure, not against the kernels' files.
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    engine = Path(__file__).parents[2]
+    files = sorted([*engine.glob("kernels/**/*.py"), *engine.glob("weights/*.py")])
     sources = hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()[:7]
     version = int.from_bytes(sources, "little")
 

@@ -1,4 +1,4 @@
-"""The one inner loop behind matrix products and attention: a few rows times a panel of columns.
+"""The one inner loop behind dense products and attention: a few rows times a panel of columns.
 
 The sums stay in registers, and each is added up in order of depth, so a row's result is the same
 in any tile. The loop is written as LLVM vectors, which become AVX-512, AVX2 or NEON code.
@@ -13,16 +13,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from specserve.engine.kernels.cpu.intrinsics import F32, I8, I16, I32, I64, call, inline
-from specserve.engine.kernels.cpu.machine import (
-    CACHE_LINE,
-    HAS_AVX2,
-    HAS_AVX512,
-    PANEL,
-    TILE_ROWS,
-)
+from specserve.engine.kernels.cpu.intrinsics import F32, I8, I32, I64, call, inline
+from specserve.engine.kernels.cpu.machine import CACHE_LINE, PANEL, TILE_ROWS
 
-BLOCK_STEPS = 256  # of one call: any more, and the sums of Int8Pairs could overflow 32 bits
+BLOCK_STEPS = 256  # of one call, whose weights stay in the first-level cache
 HALF = PANEL // 2
 FLOATS = ir.VectorType(F32, HALF)
 WORDS = ir.VectorType(I32, HALF)
@@ -42,12 +36,15 @@ def splat(builder: Any, value: Any, lanes: int = HALF) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(I32, lanes)(None))
 
 
+def shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(picks))
+
+
 class Float32:
     """A panel format. Each step takes 4 bytes of every row and `step_bytes` of the panel."""
 
     step_bytes = PANEL * 4
     header_bytes = 0  # in front of each block of steps
-    sums = FLOATS
 
     def reader(self, builder: Any, block: Any) -> Callable[[Any], list[Any]]:
         """`load`, for the steps of one block."""
@@ -60,12 +57,6 @@ class Float32:
     def add_product(self, builder: Any, total: Any, weights: Any, x: Any) -> Any:
         x = builder.bitcast(x, FLOATS)
         return call(builder, f"llvm.fmuladd.v{HALF}f32", FLOATS, weights, x, total)
-
-    def begin(self, builder: Any, previous: Any) -> Any:
-        return previous
-
-    def end(self, builder: Any, total: Any, previous: Any, row: Any) -> Any:
-        return total
 
 
 class Float16(Float32):
@@ -103,37 +94,6 @@ class BFloat16Pairs(Float32):
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *operands)
 
 
-class Int8Pairs(Float32):
-    """Pairs of int8 weights times pairs of int16. A row's float32 scale stands just before it."""
-
-    step_bytes = PANEL * 2
-    sums = WORDS
-    pairs = ir.VectorType(I16, PANEL)
-
-    def load(self, builder: Any, panel: Any) -> list[Any]:
-        kind = ir.VectorType(I8, PANEL)
-        return [builder.sext(load(builder, kind, panel, at), self.pairs) for at in (0, PANEL)]
-
-    def add_product(self, builder: Any, total: Any, weights: Any, x: Any) -> Any:
-        x = builder.bitcast(x, self.pairs)
-        if HAS_AVX2:
-            name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"
-            return builder.add(total, call(builder, name, WORDS, weights, x))
-        wide = ir.VectorType(I32, PANEL)
-        products = builder.mul(builder.sext(weights, wide), builder.sext(x, wide))
-        for first in (0, 1):
-            lanes = WORDS(list(range(first, PANEL, 2)))
-            total = builder.add(total, builder.shuffle_vector(products, products, lanes))
-        return total
-
-    def begin(self, builder: Any, previous: Any) -> Any:
-        return WORDS(None)
-
-    def end(self, builder: Any, total: Any, previous: Any, row: Any) -> Any:
-        scale = splat(builder, load(builder, F32, row, -4))
-        return super().add_product(builder, previous, builder.sitofp(total, FLOATS), scale)
-
-
 def _build_loop(builder: Any, form: Float32, rows: int, values: list[Any]) -> None:
     steps, x, x_stride, panel, out, out_stride, ahead, ahead_step = values
     x, panel, out, ahead = (builder.inttoptr(a, I8.as_pointer()) for a in (x, panel, out, ahead))
@@ -147,7 +107,7 @@ def _build_loop(builder: Any, form: Float32, rows: int, values: list[Any]) -> No
     for row, half in cells:
         result = builder.bitcast(advance(out, I64(row), out_stride), FLOATS.as_pointer())
         results[row, half] = builder.gep(result, [I64(half)])
-        first = form.begin(builder, builder.load(results[row, half], align=4))
+        first = builder.load(results[row, half], align=4)
         sums[row, half] = cgutils.alloca_once_value(builder, first)
 
     read = form.reader(builder, panel)
@@ -165,9 +125,7 @@ def _build_loop(builder: Any, form: Float32, rows: int, values: list[Any]) -> No
                 builder.store(total, cell)
 
     for row, half in cells:
-        previous = builder.load(results[row, half], align=4)
-        total = form.end(builder, builder.load(sums[row, half]), previous, row_starts[row])
-        builder.store(total, results[row, half], align=4)
+        builder.store(builder.load(sums[row, half]), results[row, half], align=4)
 
 
 def tile_product(form: Float32) -> Any:

@@ -2,31 +2,29 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from specserve.engine.kernels.cuda import attention, graphs, rowwise, sampling, sizes
+from specserve.engine.kernels.cuda import attention, graphs, matrices, rowwise, sampling, sizes
 from specserve.engine.kernels.cuda.cache import CudaCache
+from specserve.engine.kernels.cuda.matrices import Matrix
 from specserve.engine.kernels.ops import Attention, Filters, Ranking
 from specserve.engine.kernels.step import Shape, Step
 from specserve.engine.resources import available_memory
+from specserve.engine.weights.quantised import Quantised
 
 _HEAVY_TOKENS = 16384  # of a row, that top-k and top-p can set aside to search
-
-
-class Matrix(NamedTuple):
-    transposed: Tensor
-    bias: Tensor | None
 
 
 class CudaOps:
     page_size = 64
     block_rows = 16
     cheap_rows = 128
+    draft_bits: int | None = None  # its step waits for launches, not for memory
 
     def __init__(self, devices: Sequence[torch.device], max_rows: int = 512) -> None:
         self.devices, self.device = list(devices), devices[0]
@@ -51,8 +49,8 @@ class CudaOps:
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, quantise: bool) -> Matrix:
-        return Matrix((weight if weight.is_cuda else weight.clone()).T, bias)
+    def matrix(self, weight: Tensor | Quantised, bias: Tensor | None, device: Any = None) -> Matrix:
+        return matrices.prepare(weight, bias, device)
 
     def free_memory(self, device: torch.device) -> int:
         if not self._is_gpu:
@@ -73,8 +71,11 @@ class CudaOps:
     def cache_padding(self, layers: Sequence[Attention]) -> float:
         return 1
 
-    def gather(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
-        torch.index_select(table, 0, indices, out=out)
+    def gather(self, table: Any, indices: Tensor, out: Tensor) -> None:
+        if isinstance(table, Tensor):
+            torch.index_select(table, 0, indices, out=out)
+        else:
+            matrices.look_up(self.launch, table.weight, indices, out)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         rows, width = x.shape
@@ -83,7 +84,9 @@ class CudaOps:
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
         weight, bias = matrix
-        if add and out.dtype != x.dtype:  # an adapter's part of the logits
+        if not isinstance(weight, Tensor):
+            matrices.multiply(self.launch, x, weight, out, add)
+        elif add and out.dtype != x.dtype:  # an adapter's part of the logits
             part = self._scratch("logits", out, self.max_rows * out.shape[1])[: out.numel()]
             self.wide_product(x, weight, part.view_as(out))
             out += part.view_as(out)

@@ -1,0 +1,171 @@
+"""The inner loop for quantised weights: a group is unpacked once, and every row passes over it.
+
+Each group of a row is staged with its own scale, and a row's sums are added in order of depth, so
+its result is the same among any other rows. `weights/packing.py` has the layout of a panel.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from specserve.engine.kernels.cpu.dots import ByteDot, Float8Dot, IntegerDot
+from specserve.engine.kernels.cpu.intrinsics import F32, I8, I16, I32, I64, call
+from specserve.engine.kernels.cpu.machine import CACHE_LINE, GROUP_ROWS, PANEL
+from specserve.engine.kernels.cpu.tile import FLOATS, HALF, WORDS, load, prefetch, splat
+from specserve.engine.weights.packing import LOW_PLANES, STEPS
+from specserve.engine.weights.quantised import GROUP, SCHEMES, Scales, Scheme
+
+# A staged group, by byte: its scale, the sum of its values, what the sum of each part starts from
+# so that the scheme's zero counts as 0, and its values.
+SCALE, TOTAL, STARTS, VALUES = 0, 4, 8, 16
+_LEAD = 6144  # bytes that prefetching keeps ahead
+
+
+def _dot(scheme: Scheme) -> ByteDot:
+    return Float8Dot(scheme.bits) if scheme.is_float else IntegerDot(scheme.bits)
+
+
+def entry_bytes(scheme: Scheme) -> int:
+    return VALUES + GROUP * _dot(scheme).value_bytes
+
+
+class _Panel:
+    """Reads a panel from start to end. Each plane comes as its left and right half."""
+
+    def __init__(self, builder: Any, scheme: Scheme, address: Any) -> None:
+        self._builder, self._scheme = builder, scheme
+        self._cursor = cgutils.alloca_once_value(builder, address)
+
+    def span(self) -> list[Any]:
+        """For each half, the span's scale and any offset."""
+        return [*map(self._coarse, *self._planes(I16, self._scheme.coarse_planes))]
+
+    def group(self, coarse: list[Any]) -> list[tuple[list[Any], list[Any]]]:
+        """For each half: a scale for each part, followed by any offset; and the steps."""
+        b, scheme = self._builder, self._scheme
+        fine, words = self._planes(I8, scheme.fine_planes), self._planes(I32, scheme.bits)
+        halves = []
+        for half, factors in enumerate(coarse):
+            if fine:
+                pairs = zip(factors * scheme.parts, fine, strict=True)
+                factors = [b.fmul(wide, b.sitofp(plane[half], FLOATS)) for wide, plane in pairs]
+            planes = [plane[half] for plane in words]
+            halves.append((factors, [self._step(planes, step) for step in range(STEPS)]))
+        return halves
+
+    def _planes(self, element: Any, count: int) -> list[list[Any]]:
+        b, size = self._builder, element.width // 8 * HALF
+        start, kind = b.load(self._cursor), ir.VectorType(element, HALF)
+        b.store(b.gep(start, [I64(2 * count * size)]), self._cursor)
+        for line in range(0, 2 * count * size, CACHE_LINE):
+            prefetch(b, b.gep(start, [I64(_LEAD + line)]))
+        return [[load(b, kind, start, (2 * p + h) * size) for h in (0, 1)] for p in range(count)]
+
+    def _coarse(self, *planes: Any) -> list[Any]:
+        b, float16 = self._builder, ir.VectorType(ir.HalfType(), HALF)
+        values = [b.fpext(b.bitcast(plane, float16), FLOATS) for plane in planes]
+        if self._scheme.scales is not Scales.SINGLE:
+            return values
+        low, high = (b.zext(plane, WORDS) for plane in planes[:2])
+        scale = b.bitcast(b.or_(low, b.shl(high, WORDS(16))), FLOATS)
+        return [scale, *(b.fneg(b.fmul(scale, zero)) for zero in values[2:])]
+
+    def _step(self, planes: list[Any], step: int) -> Any:
+        b, extra = self._builder, self._scheme.bits - 4
+        if self._scheme.bits == 8:
+            return planes[step]
+        codes = b.and_(b.lshr(planes[step // 2], WORDS(step % 2 * 4)), WORDS(0x0F0F0F0F))
+        if extra:
+            plane, at = divmod(step * extra, 8)
+            move = b.shl if at < 4 else b.lshr
+            high = move(planes[LOW_PLANES + plane], WORDS(abs(4 - at)))
+            codes = b.or_(codes, b.and_(high, WORDS(((1 << extra) - 1) * 0x10101010)))
+        return codes
+
+
+def _add_row(builder: Any, scheme: Scheme, halves: list[Any], entry: Any, sums: Any) -> list[Any]:
+    """Returns each half's new sums, with their address."""
+    dot, size, results = _dot(scheme), STEPS // scheme.parts, []
+
+    def fma(*operands: Any) -> Any:
+        return call(builder, f"llvm.fmuladd.v{HALF}f32", FLOATS, *operands)
+
+    def staged(kind: Any, offset: int) -> Any:
+        return splat(builder, load(builder, kind, entry, offset))
+
+    for half, (factors, steps) in enumerate(halves):
+        value = None
+        for part, scale in enumerate(factors[: scheme.parts]):
+            start = staged(I32, STARTS + 4 * part) if scheme.zero else WORDS(None)
+            values = builder.gep(entry, [I64(VALUES + 4 * part * size * dot.value_bytes)])
+            total = dot.total(builder, start, steps[part * size : (part + 1) * size], values)
+            value = builder.fmul(total, scale) if value is None else fma(total, scale, value)
+        where = builder.bitcast(builder.gep(sums, [I64(half * HALF * 4)]), FLOATS.as_pointer())
+        value = fma(value, staged(F32, SCALE), builder.load(where, align=4))
+        if scheme.has_offsets:
+            value = fma(factors[-1], staged(F32, TOTAL), value)
+        results.append((value, where))
+    return results
+
+
+def _for_rows(builder: Any, rows: Any, add_rows: Callable[[Any, int], None]) -> None:
+    """Several at a time, so that their chains of dependent products overlap."""
+    whole, count = builder.and_(rows, I64(-GROUP_ROWS)), GROUP_ROWS
+    with cgutils.for_range_slice(builder, I64(0), whole, I64(count)) as (row, _):
+        add_rows(row, count)
+    while count := count // 2:
+        with builder.if_then(builder.icmp_unsigned("!=", builder.and_(rows, I64(count)), I64(0))):
+            add_rows(builder.and_(rows, I64(-2 * count)), count)
+
+
+def _build_panel(builder: Any, scheme: Scheme, values: list[Any]) -> None:
+    rows, spans, groups = values[:3]
+    staged, weights, sums = (builder.inttoptr(address, I8.as_pointer()) for address in values[3:])
+    panel, dot, size = _Panel(builder, scheme, weights), _dot(scheme), entry_bytes(scheme)
+
+    def at(base: Any, index: Any, stride: int) -> Any:
+        return builder.gep(base, [builder.mul(index, I64(stride))])
+
+    with cgutils.for_range(builder, spans) as span:
+        coarse = panel.span()
+        with cgutils.for_range(builder, groups) as group:
+            halves = [
+                (factors, [dot.prepare(builder, step) for step in steps])
+                for factors, steps in panel.group(coarse)
+            ]
+            index = builder.add(builder.mul(span.index, groups), group.index)
+            entries = at(staged, builder.mul(index, rows), size)
+
+            def add_rows(first: Any, count: int) -> None:
+                results = []
+                for row in (builder.add(first, I64(offset)) for offset in range(count)):
+                    entry, out = at(entries, row, size), at(sums, row, PANEL * 4)
+                    results += _add_row(builder, scheme, halves, entry, out)
+                for value, where in results:  # last, or each row's loads would wait for them
+                    builder.store(value, where, align=4)
+
+            _for_rows(builder, rows, add_rows)
+
+
+@intrinsic
+def multiply_panel(  # type: ignore[no-untyped-def]
+    typer, scheme, rows, spans, groups, staged, weights, sums
+):
+    """sums[:rows] += staged @ panel. `scheme` indexes SCHEMES; a span has `groups`."""
+
+    def build(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        done = builder.append_basic_block()
+        switch = builder.switch(values[0], done)
+        for index, each in enumerate(SCHEMES):
+            switch.add_case(I64(index), case := builder.append_basic_block())
+            builder.position_at_end(case)
+            _build_panel(builder, each, values[1:])
+            builder.branch(done)
+        builder.position_at_end(done)
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 7), build

@@ -1,0 +1,130 @@
+"""Around the product with quantised weights: staging its rows, and reading a row of a table."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from specserve.engine.kernels.cpu.groups import SCALE, STARTS, TOTAL, VALUES
+from specserve.engine.kernels.cpu.intrinsics import (
+    F32,
+    I8,
+    I32,
+    I64,
+    arguments,
+    call,
+    floats,
+    from_float16,
+    halves,
+    inline,
+    integers,
+    kernel,
+    octets,
+    record_at,
+)
+from specserve.engine.kernels.cpu.machine import PANEL
+from specserve.engine.kernels.cpu.tile import load, shuffle, splat
+from specserve.engine.weights.packing import LOW_PLANES
+from specserve.engine.weights.quantised import GROUP
+
+_FLOATS, _WORDS = ir.VectorType(F32, GROUP), ir.VectorType(I32, GROUP)
+
+
+@intrinsic
+def _round_group(typer: Any, source: Any, entry: Any, zero: Any, parts: Any) -> Any:
+    """Stage 32 floats as int8. A NaN or an infinity among them makes the scale one too."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        source, entry = (builder.inttoptr(address, I8.as_pointer()) for address in values[:2])
+        x, zero = load(builder, _FLOATS, source), builder.trunc(values[2], I32)
+        magnitudes = builder.and_(builder.bitcast(x, _WORDS), _WORDS(0x7FFFFFFF))
+        largest = call(builder, f"llvm.vector.reduce.umax.v{GROUP}i32", I32, magnitudes)
+        largest = call(builder, "llvm.umax.i32", I32, largest, I32(0x0C000000))  # 2**-103
+        largest = builder.bitcast(largest, F32)
+        scaled = builder.fmul(x, splat(builder, builder.fdiv(F32(127), largest), GROUP))
+        # Adding 1.5 * 2**23 rounds, and leaves the integer in the low bits.
+        rounded = builder.bitcast(builder.fadd(scaled, _FLOATS(1.5 * 2**23)), _WORDS)
+        codes = builder.sub(rounded, _WORDS(0x4B400000))
+        halves = (shuffle(builder, codes, codes, [*range(at, at + 16)]) for at in (0, 16))
+        first, second = (call(builder, "llvm.vector.reduce.add.v16i32", I32, h) for h in halves)
+        total, scale = builder.add(first, second), builder.fmul(largest, F32(1 / 127))
+        first = builder.select(builder.icmp_signed("==", values[3], I64(1)), total, first)
+        for offset, value in (
+            (SCALE, scale),
+            (TOTAL, builder.fmul(scale, builder.sitofp(total, F32))),
+            (STARTS, builder.mul(first, builder.neg(zero))),
+            (STARTS + 4, builder.mul(second, builder.neg(zero))),
+            (VALUES, builder.trunc(codes, ir.VectorType(I8, GROUP))),
+        ):
+            where = builder.bitcast(builder.gep(entry, [I64(offset)]), value.type.as_pointer())
+            builder.store(value, where, align=1)
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 4), build
+
+
+STAGE_GROUPS = arguments("x rows inputs order is_float zero parts entry_bytes staged shares")
+
+
+@kernel
+def stage(record: int, share: int, scratch: int) -> None:
+    """Shares are of the groups, so that no two threads write to one line of the cache."""
+    a = record_at(record, STAGE_GROUPS)
+    groups, rows, size, zero, parts = a.inputs // GROUP, a.rows, a.entry_bytes, a.zero, a.parts
+    for group in range(groups * share // a.shares, groups * (share + 1) // a.shares):
+        for row in range(rows):
+            start, entry = a.x + row * a.inputs * 4, a.staged + (group * rows + row) * size
+            source = start + group * GROUP * 4
+            if a.order:
+                x, order = floats(start, a.inputs), integers(a.order + group * GROUP * 8, GROUP)
+                for i in range(GROUP):
+                    floats(scratch, GROUP)[i] = x[order[i]]
+                source = scratch
+            if a.is_float:
+                floats(entry + SCALE, 1)[0] = 1
+                for i in range(GROUP):
+                    floats(entry + VALUES, GROUP)[i] = floats(source, GROUP)[i]
+            else:
+                _round_group(source, entry, zero, parts)
+
+
+LOOK_UP = arguments(
+    "panels span_bytes span bits zero has_offsets fine_planes width indices index_stride out"
+)
+
+
+@inline
+def _code(planes: Any, column: int, index: int) -> int:
+    """`planes` is a group's, as [bits, PANEL * 4] bytes."""
+    step, byte, extra = index >> 2, column * 4 + (index & 3), len(planes) - 4
+    if len(planes) == 8:
+        return int(planes[step, byte] & 0xFF)
+    code = planes[step >> 1, byte] >> (step & 1) * 4 & 15
+    if extra:
+        high = planes[LOW_PLANES + (step * extra >> 3), byte] >> (step * extra & 7)
+        code |= (high & (1 << extra) - 1) << 4
+    return int(code)
+
+
+@kernel
+def look_up(record: int, row: int, scratch: int) -> None:
+    """One row of a matrix with float16 scales, which is a column of one of its panels."""
+    a = record_at(record, LOOK_UP)
+    panel, column = divmod(integers(a.indices + row * a.index_stride * 8, 1)[0], PANEL)
+    out, spans = floats(a.out + row * a.width * 4, (a.width // GROUP, GROUP)), a.width // a.span
+    for span in range(spans):
+        at = a.panels + (panel * spans + span) * a.span_bytes
+        coarse, at = halves(at, (2, PANEL)), at + (1 + a.has_offsets) * 2 * PANEL
+        for group in range(span * a.span // GROUP, (span + 1) * a.span // GROUP):
+            early = late = from_float16(coarse[0, column])
+            offset = from_float16(coarse[1, column]) if a.has_offsets else np.float32(0)
+            if a.fine_planes:
+                fine, at = octets(at, (2, PANEL)), at + 2 * PANEL
+                early, offset = early * fine[0, column], offset * fine[1, column]
+                late = early if a.has_offsets else late * fine[1, column]
+            planes, at = octets(at, (a.bits, 4 * PANEL)), at + a.bits * 4 * PANEL
+            for i in range(GROUP):
+                code = np.float32(_code(planes, column, i) - a.zero)
+                out[group, i] = (early if i < GROUP // 2 else late) * code + offset
