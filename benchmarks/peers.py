@@ -1,10 +1,11 @@
-"""specserve beside llama.cpp and transformers, timed at the client, on the default pair.
+"""specserve beside llama.cpp, ik_llama.cpp and transformers, timed at the client.
 
 Each scenario starts fresh servers. They take turns, prompt by prompt, so that a slow spell of the
 machine hits all alike.
 """
 
 import argparse
+import contextlib
 import json
 import statistics
 import time
@@ -13,17 +14,40 @@ from pathlib import Path
 
 from benchmarks import systems
 from benchmarks.workload import Workload, chat, tokenizer
+from specserve_cli.flags import DEFAULT_DRAFT
 from specserve_cli.measure import summarise
 from specserve_cli.report import plot_speeds
 
 GREEDY = {"max_tokens": 128, "temperature": 0}
 SAMPLED = {"max_tokens": 128, "temperature": 0.8, "top_p": 0.9, "seed": 1}
 RATE, TOTAL = "decode_tokens_per_second", "total_tokens_per_second"
-PLAIN = "--spec-type none"
 
 
-def drafting(count, confidence, kinds="draft-simple"):
+def _llama_cpp(count, confidence, kinds="draft-simple"):
     return f"--spec-type {kinds} --spec-draft-n-max {count} --spec-draft-p-min {confidence}"
+
+
+def _ik(count, confidence):
+    return f"-rtr --spec-type draft:n_max={count},p_min={confidence}"
+
+
+# The settings that each peer is tried with. The first has no draft.
+SETTINGS = {
+    "llama.cpp": [
+        "--spec-type none",
+        _llama_cpp(3, 0) + " --spec-draft-sampling probabilistic",
+        _llama_cpp(7, 0.4),
+        _llama_cpp(7, 0.5, "ngram-simple,draft-simple")
+        + " --spec-ngram-simple-size-n 5 --spec-ngram-simple-size-m 7",
+    ],
+    "ik_llama.cpp": [
+        "-rtr",
+        "",
+        _ik(3, 0),
+        _ik(7, 0.5),
+        "-rtr --spec-type ngram-simple:n_max=7,ngram_size_n=3,ngram_size_m=7",
+    ],
+}
 
 
 def take_turns(runners, prompts, options):
@@ -46,33 +70,22 @@ def at_once(run, prompts, clients, options):
 
 
 class Comparison:
-    def __init__(self, workload, llama_cpp, per_category, results):
-        self._workload, self._folder, self._results = workload, llama_cpp, results
-        self._prompts = workload.reporting(per_category)
+    def __init__(self, arguments, results):
+        self._arguments, self._results = arguments, results
+        self._workload = Workload(arguments.questions)
+        self._prompts = self._workload.reporting(arguments.per_category)
+        self._programs = {"llama.cpp": arguments.llama_cpp, "ik_llama.cpp": arguments.ik_llama_cpp}
 
     def sweep(self):
-        """llama.cpp's draft settings, each as a multiple of its plain decoding just after."""
-        prompts = [entry for entry in self._workload.tuning() if len(entry[1]) < 200][::2]
-        grid = [(3, 0), (5, 0.5), (7, 0.4), (7, 0.6), (12, 0.5), (12, 0.7)]
-        lookup = " --spec-ngram-simple-size-n 5 --spec-ngram-simple-size-m 7"
-        candidates = [drafting(*entry) for entry in grid]
-        candidates.append(drafting(7, 0.5, "ngram-simple,draft-simple") + lookup)
-        sampled = [
-            drafting(*entry) + " --spec-draft-sampling probabilistic"
-            for entry in (grid[0], grid[2])
-        ]
-        sampled += [drafting(3, 0), drafting(7, 0.6)]
+        """Each peer's settings on the tuning questions, as multiples of its first."""
+        prompts = [entry for entry in self._workload.tuning() if len(entry[1]) < 200][::3]
         speedups = {"greedy": {}, "sampled": {}}
-        with self._llama_cpp(PLAIN) as plain:
-            for kind, options, grid in (
-                ("greedy", GREEDY, candidates),
-                ("sampled", SAMPLED, sampled),
-            ):
-                for settings in grid:
-                    with self._llama_cpp(settings) as run:
-                        runs = take_turns({"draft": run}, prompts, options | {"max_tokens": 96})
-                    runs |= take_turns({"plain": plain}, prompts[:2], options | {"max_tokens": 32})
-                    speedups[kind][settings] = rates(runs)["draft"] / rates(runs)["plain"]
+        for peer, candidates in SETTINGS.items():
+            with contextlib.ExitStack() as stack:
+                runners = {each: stack.enter_context(self._peer(peer, each)) for each in candidates}
+                for kind, options in (("greedy", GREEDY), ("sampled", SAMPLED)):
+                    found = rates(take_turns(runners, prompts, options | {"max_tokens": 48}))
+                    speedups[kind][peer] = {k: v / found[candidates[0]] for k, v in found.items()}
         return speedups
 
     def greedy(self):
@@ -82,36 +95,36 @@ class Comparison:
         return self._one_request("sampled", SAMPLED)
 
     def clients(self):
-        """8 clients and 16 requests; prompts count in the time."""
+        """8 clients and 16 requests; prompts count in the time. The peers gain from no draft."""
         prompts, totals = self._workload.short(16), {}
-        with systems.specserve() as ours:
-            totals["specserve"] = at_once(ours, prompts, 8, GREEDY)[TOTAL]
-        for name, settings in (("llama.cpp", self._best("greedy")), ("llama.cpp plain", PLAIN)):
-            with self._llama_cpp(settings, slots=8) as run:
-                totals[name] = at_once(run, prompts, 8, GREEDY)[TOTAL]
-        return totals
+        with self._systems(slots=8) as runners:
+            for part in (prompts[:8], prompts[8:]):
+                for name, run in runners.items():
+                    totals.setdefault(name, []).append(at_once(run, part, 8, GREEDY)[TOTAL])
+        return {name: statistics.harmonic_mean(each) for name, each in totals.items()}
+
+    def long_context(self):
+        prompts = [("summary", chat(self._workload.document(0, 4000)))]
+        with self._systems("greedy", context=4608) as runners:
+            return rates(take_turns(runners, prompts, GREEDY | {"ignore_eos": True}))
 
     def first_token(self):
-        """Median milliseconds. llama.cpp runs with no draft, which is its fastest here."""
+        """Median milliseconds. The peers run with no draft, which is their fastest here."""
         answer = tokenizer().decode(self._workload.short(1)[0][-20:], skip_special_tokens=True)
         documents = [self._workload.document(index, 1000) for index in range(3)]
-        groups = {
-            "short": self._workload.short(9),
-            "1000 tokens": [chat(text) for text in documents],
-            "second turn": [
-                chat(text, answer, "Now say it in one sentence.") for text in documents
-            ],
+        order = [("short", prompt) for prompt in self._workload.short(9)]
+        for text in documents:  # a peer remembers only its last prompt
+            again = chat(text, answer, "Now say it in one sentence.")
+            order += [("1000 tokens", chat(text)), ("second turn", again)]
+        with self._systems() as runners:
+            runs = take_turns(runners, order, GREEDY | {"max_tokens": 1})
+        return {
+            group: {
+                name: statistics.median(1000 * (run.first - run.started) for run in timed)
+                for name, timed in _of(group, order, runs).items()
+            }
+            for group in dict(order)
         }
-        times = {}
-        with systems.specserve() as ours, self._llama_cpp(PLAIN) as theirs:
-            for group, prompts in groups.items():
-                runners = {"specserve": ours, "llama.cpp": theirs}
-                runs = take_turns(runners, enumerate(prompts), GREEDY | {"max_tokens": 2})
-                times[group] = {
-                    name: statistics.median(1000 * (run.first - run.started) for run in timed)
-                    for name, timed in runs.items()
-                }
-        return times
 
     def transformers(self):
         prompts, result = [entry for entry in self._prompts if len(entry[1]) < 200][::3], {}
@@ -130,60 +143,64 @@ class Comparison:
         return result
 
     def _one_request(self, kind, options):
-        with (
-            systems.specserve() as ours,
-            self._llama_cpp(self._best(kind)) as theirs,
-            self._llama_cpp(PLAIN) as their_plain,
-        ):
-            runners = {"specserve": ours, "llama.cpp": theirs}
-            if kind == "greedy":
-                runners |= {"specserve plain": ours.plain, "llama.cpp plain": their_plain}
+        with self._systems(kind) as runners:
             runs = take_turns(runners, self._prompts, options)
-        by_category = {
-            name: {
-                category: summarise(
-                    [t for (c, _), t in zip(self._prompts, timed, strict=True) if c == category]
-                )[RATE]
-                for category, _ in self._prompts
-            }
-            for name, timed in runs.items()
-        }
+        found = {group: rates(_of(group, self._prompts, runs)) for group, _ in self._prompts}
         return {
             "rates": rates(runs),
             "specserve": summarise(runs["specserve"]),
-            "by_category": by_category,
+            "by_category": {name: {c: each[name] for c, each in found.items()} for name in runs},
         }
 
-    def _best(self, kind):
-        speedups = self._results["sweep"][kind]
-        return max(speedups, key=speedups.get)
+    @contextlib.contextmanager
+    def _systems(self, kind=None, **sizes):
+        """Ours at its defaults, and each peer at its best for `kind`, or else with no draft."""
+        target = self._arguments.target or self._arguments.gguf
+        with contextlib.ExitStack() as stack:
+            ours = systems.specserve("up", "--target", target, "--draft", DEFAULT_DRAFT)
+            runners = {"specserve": stack.enter_context(ours)}
+            for peer, speedups in self._results["sweep"][kind or "greedy"].items():
+                allowed = speedups if kind else SETTINGS[peer][:1]
+                best = self._peer(peer, max(allowed, key=speedups.get), **sizes)
+                runners[peer] = stack.enter_context(best)
+            yield runners
 
-    def _llama_cpp(self, settings, slots=1):
-        return systems.llama_cpp(self._folder, settings, slots)
+    def _peer(self, name, settings, **sizes):
+        files = self._arguments.gguf, self._arguments.draft_gguf
+        return systems.llama_server(self._programs[name], *files, settings, **sizes)
+
+
+def _of(group, prompts, runs):
+    """The runs of the prompts of one group."""
+    chosen = [index for index, (own, _) in enumerate(prompts) if own == group]
+    return {name: [timed[index] for index in chosen] for name, timed in runs.items()}
 
 
 def main():
-    scenarios = ["sweep", "greedy", "sampled", "clients", "first_token", "transformers"]
+    scenarios = ["sweep", "greedy", "sampled", "clients", "long_context", "first_token"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--questions", type=Path, required=True, help="Spec-Bench's question.jsonl")
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="see docs/benchmarks.md")
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="its llama-server")
+    parser.add_argument("--ik-llama-cpp", type=Path, required=True, help="its llama-server")
+    parser.add_argument("--gguf", type=Path, required=True, help="the default target")
+    parser.add_argument("--draft-gguf", type=Path, required=True, help="the default draft")
+    parser.add_argument("--target", help="what specserve loads, if not --gguf")
     parser.add_argument("--results", type=Path, required=True, help="JSON; updated as runs finish")
-    parser.add_argument("--only", nargs="+", choices=scenarios, default=scenarios)
+    parser.add_argument(
+        "--only", nargs="+", choices=[*scenarios, "transformers"], default=scenarios
+    )
     parser.add_argument("--per-category", type=int, default=1)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
 
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
-    workload = Workload(arguments.questions)
-    comparison = Comparison(workload, arguments.llama_cpp, arguments.per_category, results)
+    comparison = Comparison(arguments, results)
     for name in arguments.only:
         started = time.monotonic()
         results[name] = getattr(comparison, name)()
         arguments.results.write_text(json.dumps(results, indent=2))
         shown = {key: value for key, value in results[name].items() if key != "by_category"}
-        print(
-            f"{name} ({time.monotonic() - started:.0f} s):", json.dumps(shown, indent=2), flush=True
-        )
+        print(f"{name} ({time.monotonic() - started:.0f} s):", json.dumps(shown), flush=True)
     if arguments.plot:
         with arguments.plot.open("wb") as file:
             plot_speeds(results["greedy"]["by_category"], file)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-import urllib.error
 import urllib.request
 from queue import SimpleQueue
 
@@ -87,13 +86,13 @@ def specserve(command="up", *arguments, core=None):
 
 
 @contextlib.contextmanager
-def llama_cpp(folder, settings, slots=1):
-    """`folder` holds bin/llama-server, target.gguf and draft.gguf."""
+def llama_server(program, target, draft, settings, slots=1, context=2048):
+    """llama.cpp's, or ik_llama.cpp's."""
     port = free_port()
-    command = [folder / "bin/llama-server", "-m", folder / "target.gguf", "--port", port]
-    command += ["-t", CORES, "-np", slots, "-c", 2048 * slots, *settings.split()]
-    if "draft-simple" in settings:
-        command += ["-md", folder / "draft.gguf"]
+    command = [program, "-m", target, "--port", port, "-t", CORES, "-np", slots]
+    command += ["-c", context * slots, "-b", 2 * context, *settings.split()]
+    if "draft" in settings:
+        command += ["-md", draft]
 
     def run(prompt, max_tokens, temperature, top_p=1.0, seed=0, ignore_eos=False):
         body = {"prompt": prompt, "n_predict": max_tokens, "stream": True, "ignore_eos": ignore_eos}
@@ -102,8 +101,11 @@ def llama_cpp(folder, settings, slots=1):
         def counts():
             seen = 0
             for event in events(port, "/completion", body):
-                yield event["tokens_predicted"] - seen
-                seen = event["tokens_predicted"]
+                total = event.get(
+                    "tokens_predicted", seen + 1
+                )  # ik_llama.cpp counts only at the end
+                yield total - seen
+                seen = total
 
         return time_stream(counts())
 

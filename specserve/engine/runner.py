@@ -59,7 +59,7 @@ class Runner:
     def capture_all(self) -> None:
         """Record every shape that is slow to record, over rows of padding."""
         nothing = np.zeros(0, np.int64)
-        for shape in self.ops.shapes:
+        for shape in (*self.ops.shapes, *self.ops.usual_shapes):
             self.prepare(shape, nothing, nothing, nothing)
 
     def _record(self, shape: Shape) -> Callable[[], None]:

@@ -80,6 +80,7 @@ class Ops(Protocol):
     passes_in_flight: int  # above 1 where the host can prepare a pass while the device runs one
     shapes: Sequence[Shape]  # all that `pad` gives, if recording one is too slow for a request
     ranking_rows: Sequence[int]  # the same for `pad_ranking`
+    usual_shapes: Sequence[Shape]  # more that are worth recording before the first request
 
     def enter_thread(self) -> None:
         """Called first by each thread that will use these ops."""

@@ -109,7 +109,8 @@ def test_every_kernel_compiles_once_and_fits_shared_memory():
     in_graphs = ["rms_norm", "swiglu", "rotate_and_store", "attend", "combine"]
     in_graphs += ["find_floors", "rank_chunks", "merge_chunks"]
     outside, architectures = ["mask", "move_slots"], ["80", "89", "90"]
-    assert set(variants) == set(itertools.product(architectures, in_graphs + outside))
+    quantised = {("89", "multiply"), ("89", "look_up")}
+    assert set(variants) == {*itertools.product(architectures, in_graphs + outside), *quantised}
     assert all(variants[key] == 1 for key in itertools.product(architectures, outside))
     assert max(int(shared) for *_, shared in compiled) <= 99 * 1024  # what sm_86 and sm_89 have
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from specserve import v1
 from specserve.engine import resources
 from specserve.errors import SetupError
-from tests.support import hub, tiny
+from tests.support import gguf_files, hub, tiny
 from tests.support.engine import open_runner, prefill
 from tests.support.processes import Processes, free_port, wait_for
 
@@ -273,6 +273,19 @@ async def test_the_cache_follows_the_hub_and_does_without_it(from_hub, describe,
         server.is_silent, server.asked[:] = True, []
         assert from_hub(server) == second != first
         assert len(server.asked) == 1
+
+
+def test_only_the_gguf_file_that_a_tag_names_is_fetched_and_then_needs_no_hub(
+    from_hub, model, tmp_path
+):
+    (folder := tmp_path / "repository").mkdir()
+    for kind in (gguf_files.Type.Q8_0, gguf_files.Type.Q4_0):
+        gguf_files.write(model(), folder / f"tiny-{kind.name}.gguf", [kind])
+    with hub.serve_hub({"main": folder}) as server:
+        version = from_hub(server, "--model", f"{hub.NAME}:q4_0")
+        assert not [path for path in server.asked if "Q8_0" in path]
+        server.is_silent = True
+        assert from_hub(server, "--model", f"{hub.NAME}:Q4_0") == version
 
 
 def test_a_model_cache_that_cannot_be_written_stops_nothing(from_hub, model, tmp_path):

@@ -52,13 +52,29 @@ def _value_index(element_type: int, offset: int, dimension: int) -> int:
     return (dimension // PANEL * PANEL + offset) * PANEL + _column(element_type, dimension % PANEL)
 
 
-@inline
-def _write(page: int, element_type: int, index: int, value: Any) -> None:
-    if element_type == FLOAT32:
-        floats(page + index * 4, 1)[0] = value
+@kernel
+def _narrow(element_type: int, x: Any, out: Any) -> None:
+    if element_type == FLOAT16:
+        for i in range(len(x)):
+            out[i] = to_float16(x[i])
     else:
-        narrow = to_float16(value) if element_type == FLOAT16 else to_bfloat16(value)
-        halves(page + index * 2, 1)[0] = narrow
+        for i in range(len(x)):
+            out[i] = to_bfloat16(x[i])
+
+
+@kernel
+def _write(kind: int, offset: int, key: Any, value: Any, keys: Any, values: Any) -> None:
+    column = _key_index(kind, offset, 0)
+    for i in range(len(key)):
+        keys[np.uint64(column + i * PANEL)] = key[i]
+    for first in range(0, len(value), PANEL):
+        part, out = value[first : first + PANEL], values[_value_index(kind, offset, first) :]
+        if kind == BFLOAT16:
+            for i in range(len(part)):
+                out[np.uint64(_column(BFLOAT16, i))] = part[i]
+        else:
+            for i in range(len(part)):
+                out[i] = part[i]
 
 
 @kernel
@@ -89,6 +105,7 @@ def store(record: int, kv_head: int, scratch: int) -> None:
     rows = integers(a.rows, (a.row_count, 5))
     qkv = floats(a.qkv, (a.row_count, a.heads + 2 * a.kv_heads, a.head_dim))
     group, element_type = a.heads // a.kv_heads, a.element_type
+    size = a.head_bytes // (4 if element_type == FLOAT32 else 2)
     for row in range(a.row_count):
         key, value = qkv[row, a.heads + kv_head], qkv[row, a.heads + a.kv_heads + kv_head]
         for member in range(group + 1):
@@ -108,9 +125,14 @@ def store(record: int, kv_head: int, scratch: int) -> None:
             # Those that see it learn of the overflow from the key.
             for i in range(len(key)):
                 key[i], value[i] = np.nan, 0
-        for i in range(len(key)):
-            _write(keys, element_type, _key_index(element_type, offset, i), key[i])
-            _write(values, element_type, _value_index(element_type, offset, i), value[i])
+        if element_type == FLOAT32:
+            _write(element_type, offset, key, value, floats(keys, size), floats(values, size))
+        else:
+            narrow = halves(scratch, (2, len(key)))
+            _narrow(element_type, key, narrow[0])
+            _narrow(element_type, value, narrow[1])
+            pages = halves(keys, size), halves(values, size)
+            _write(element_type, offset, narrow[0], narrow[1], pages[0], pages[1])
 
 
 @inline

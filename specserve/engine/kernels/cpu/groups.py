@@ -4,7 +4,6 @@ Each group of a row is staged with its own scale, and a row's sums are added in 
 its result is the same among any other rows. `weights/packing.py` has the layout of a panel.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -14,7 +13,7 @@ from numba.extending import intrinsic
 
 from specserve.engine.kernels.cpu.dots import ByteDot, Float8Dot, IntegerDot
 from specserve.engine.kernels.cpu.intrinsics import F32, I8, I16, I32, I64, call
-from specserve.engine.kernels.cpu.machine import CACHE_LINE, GROUP_ROWS, PANEL
+from specserve.engine.kernels.cpu.machine import CACHE_LINE, PANEL
 from specserve.engine.kernels.cpu.tile import FLOATS, HALF, WORDS, load, prefetch, splat
 from specserve.engine.weights.packing import LOW_PLANES, STEPS
 from specserve.engine.weights.quantised import GROUP, SCHEMES, Scales, Scheme
@@ -22,7 +21,7 @@ from specserve.engine.weights.quantised import GROUP, SCHEMES, Scales, Scheme
 # A staged group, by byte: its scale, the sum of its values, what the sum of each part starts from
 # so that the scheme's zero counts as 0, and its values.
 SCALE, TOTAL, STARTS, VALUES = 0, 4, 8, 16
-_LEAD = 6144  # bytes that prefetching keeps ahead
+_LEAD = 14336  # bytes that prefetching keeps ahead; measured
 
 
 def _dot(scheme: Scheme) -> ByteDot:
@@ -87,9 +86,8 @@ class _Panel:
         return codes
 
 
-def _add_row(builder: Any, scheme: Scheme, halves: list[Any], entry: Any, sums: Any) -> list[Any]:
-    """Returns each half's new sums, with their address."""
-    dot, size, results = _dot(scheme), STEPS // scheme.parts, []
+def _add_row(builder: Any, scheme: Scheme, halves: list[Any], entry: Any, sums: Any) -> None:
+    dot, size = _dot(scheme), STEPS // scheme.parts
 
     def fma(*operands: Any) -> Any:
         return call(builder, f"llvm.fmuladd.v{HALF}f32", FLOATS, *operands)
@@ -108,18 +106,7 @@ def _add_row(builder: Any, scheme: Scheme, halves: list[Any], entry: Any, sums: 
         value = fma(value, staged(F32, SCALE), builder.load(where, align=4))
         if scheme.has_offsets:
             value = fma(factors[-1], staged(F32, TOTAL), value)
-        results.append((value, where))
-    return results
-
-
-def _for_rows(builder: Any, rows: Any, add_rows: Callable[[Any, int], None]) -> None:
-    """Several at a time, so that their chains of dependent products overlap."""
-    whole, count = builder.and_(rows, I64(-GROUP_ROWS)), GROUP_ROWS
-    with cgutils.for_range_slice(builder, I64(0), whole, I64(count)) as (row, _):
-        add_rows(row, count)
-    while count := count // 2:
-        with builder.if_then(builder.icmp_unsigned("!=", builder.and_(rows, I64(count)), I64(0))):
-            add_rows(builder.and_(rows, I64(-2 * count)), count)
+        builder.store(value, where, align=4)
 
 
 def _build_panel(builder: Any, scheme: Scheme, values: list[Any]) -> None:
@@ -139,16 +126,9 @@ def _build_panel(builder: Any, scheme: Scheme, values: list[Any]) -> None:
             ]
             index = builder.add(builder.mul(span.index, groups), group.index)
             entries = at(staged, builder.mul(index, rows), size)
-
-            def add_rows(first: Any, count: int) -> None:
-                results = []
-                for row in (builder.add(first, I64(offset)) for offset in range(count)):
-                    entry, out = at(entries, row, size), at(sums, row, PANEL * 4)
-                    results += _add_row(builder, scheme, halves, entry, out)
-                for value, where in results:  # last, or each row's loads would wait for them
-                    builder.store(value, where, align=4)
-
-            _for_rows(builder, rows, add_rows)
+            with cgutils.for_range(builder, rows) as row:
+                entry, out = at(entries, row.index, size), at(sums, row.index, PANEL * 4)
+                _add_row(builder, scheme, halves, entry, out)
 
 
 @intrinsic

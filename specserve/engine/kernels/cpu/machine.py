@@ -18,5 +18,4 @@ HAS_BYTE_LOOKUP = HAS_BF16_DOT and "+avx512vbmi" in _FEATURES
 # 24 of 32 with AVX-512 and NEON, 12 of 16 with AVX2.
 PANEL = 32 if HAS_AVX512 else 16
 TILE_ROWS = 12 if HAS_AVX512 else 6
-GROUP_ROWS = 4 if HAS_AVX512 else 2  # that pass over a group of quantised weights together
 CACHE_LINE = 64

@@ -60,6 +60,10 @@ class CpuOps:
     draft_bits: int | None = 8
     shapes: Sequence[Shape] = ()
     ranking_rows: Sequence[int] = ()
+    # One request's rounds. Recording one takes longer than a draft's step.
+    usual_shapes: Sequence[Shape] = tuple(
+        Shape(outputs + backlog, 1, outputs) for outputs in range(1, 13) for backlog in (0, 1)
+    )
 
     def __init__(self, threads: int) -> None:
         self.devices = [self.device]

@@ -24,6 +24,7 @@ class CudaOps:
     page_size = 64
     block_rows = 16
     cheap_rows = 128
+    usual_shapes: Sequence[Shape] = ()
     draft_bits: int | None = None  # its step waits for launches, not for memory
 
     def __init__(self, devices: Sequence[torch.device], max_rows: int = 512) -> None:

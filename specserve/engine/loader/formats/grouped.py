@@ -12,7 +12,7 @@ from specserve.engine.weights.quantised import FLOAT8, GROUP, Quantised, Rows, S
 
 def check_bits(bits: Any) -> int:
     if bits not in (4, 8):
-        raise ValueError(f"its weights have {bits} bits; supported are 4 and 8")
+        raise ValueError(f"its weights have {bits:g} bits; supported are 4 and 8")
     return int(bits)
 
 

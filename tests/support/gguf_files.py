@@ -1,0 +1,94 @@
+"""Writes a tiny model with the `gguf` library, laid out as llama.cpp's converter does."""
+
+import json
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from gguf import GGMLQuantizationType as Type
+
+WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need whole blocks of 256
+# The library cannot write these, so their blocks are random, but for float16 scales at these bytes.
+_RANDOM = {Type.Q4_K: (0, 2), Type.Q5_K: (0, 2), Type.Q6_K: (208,), Type.Q3_K: (108,)}
+_SCALES = {
+    Type.Q4_K: (2e-4, 15e-4),
+    Type.Q5_K: (1e-4, 15e-4),
+    Type.Q6_K: (5e-5,),
+    Type.Q3_K: (2e-3,),
+}
+
+
+def encode(weight, kind):
+    if kind not in _RANDOM:
+        return gguf.quantize(weight, kind)
+    rng, size = np.random.default_rng(weight.size), gguf.GGML_QUANT_SIZES[kind][1]
+    blocks = rng.integers(256, size=(weight.size // 256, size), dtype=np.uint8)
+    for at, scale in zip(_RANDOM[kind], _SCALES[kind], strict=True):
+        scales = rng.uniform(scale / 2, scale, (len(blocks), 1))
+        blocks[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
+    return blocks.reshape(len(weight), -1)
+
+
+def write(folder, file, kinds, metadata=(), **options):
+    """Returns the model that the file stands for. Matrices take the `kinds` in turn."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    config, family = model.config, model.config.model_type
+    writer = gguf.GGUFWriter(file, family, **options)
+    head_dim = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    _describe(writer, config, head_dim)
+    _add_tokenizer(writer, transformers.PreTrainedTokenizerFast.from_pretrained(folder))
+    for key, value in dict(metadata).items():
+        writer.kv_data[0].pop(key, None)
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    if config.rope_parameters["rope_type"] == "llama3":
+        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
+        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
+    for index, (name, parameter) in enumerate(model.named_parameters()):
+        kind = kinds[index % len(kinds)] if parameter.dim() == 2 else Type.F32
+        data = encode(parameter.numpy(), kind)
+        parameter.copy_(torch.from_numpy(gguf.dequantize(data, kind)))
+        if family == "llama" and ("q_proj" in name or "k_proj" in name):
+            data = (
+                data.reshape(-1, 2, head_dim // 2, *data.shape[1:])
+                .swapaxes(1, 2)
+                .reshape(data.shape)
+            )
+        writer.add_tensor(names.get_name(name, (".weight", ".bias")), data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return model
+
+
+def _describe(writer, config, head_dim):
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base((rope := config.rope_parameters)["rope_theta"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+
+
+def _add_tokenizer(writer, tokenizer):
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    kinds = (gguf.TokenType.NORMAL, gguf.TokenType.CONTROL)
+    writer.add_token_types([kinds[token in tokenizer.all_special_tokens] for token in tokens])
+    writer.add_token_merges([" ".join(merge) for merge in merges])
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_chat_template(tokenizer.chat_template)
