@@ -56,6 +56,16 @@ def test_on_a_cpu_a_row_has_the_same_sums_among_any_others(scheme):
     torch.testing.assert_close(together[5:], x[5:] @ dequantise(weight).T, rtol=0, atol=0.04)
 
 
+@pytest.mark.parametrize("scheme", [s for s in SCHEMES if s.scales is not Scales.NESTED])
+def test_on_a_cpu_an_outlier_does_not_drown_its_group(scheme):
+    torch.manual_seed(0)
+    ops, x, out = open_device("cpu", 2), torch.randn(3, 512), torch.empty(3, 40)
+    weight = random_matrix(scheme, 40, 512, 256)
+    x[0, 7], x[2, 500] = 1000, -500
+    ops.linear(x, ops.matrix(weight, None), out)
+    torch.testing.assert_close(out, x @ dequantise(weight).T, rtol=0, atol=0.04)
+
+
 @pytest.mark.parametrize("scheme", [s for s in SCHEMES if s.scales is Scales.HALF])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_sums_do_not_overflow(ops, scheme, sign):

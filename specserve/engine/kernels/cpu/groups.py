@@ -13,14 +13,16 @@ from numba.extending import intrinsic
 
 from specserve.engine.kernels.cpu.dots import ByteDot, Float8Dot, IntegerDot
 from specserve.engine.kernels.cpu.intrinsics import F32, I8, I16, I32, I64, call
-from specserve.engine.kernels.cpu.machine import CACHE_LINE, PANEL
+from specserve.engine.kernels.cpu.machine import CACHE_LINE
 from specserve.engine.kernels.cpu.tile import FLOATS, HALF, WORDS, load, prefetch, splat
 from specserve.engine.weights.packing import LOW_PLANES, STEPS
 from specserve.engine.weights.quantised import GROUP, SCHEMES, Scales, Scheme
 
-# A staged group, by byte: its scale, the sum of its values, what the sum of each part starts from
-# so that the scheme's zero counts as 0, and its values.
-SCALE, TOTAL, STARTS, VALUES = 0, 4, 8, 16
+# A staged group is a count of entries, and room for one or two for each row. An entry has, by byte:
+# its scale, the sum of its values, what the sum of each part starts from so that the scheme's zero
+# counts as 0, where its row's sums are, and its values.
+FIRST_ENTRY = 4
+SCALE, TOTAL, STARTS, SUMS, VALUES = 0, 4, 8, 16, 20
 _LEAD = 14336  # bytes that prefetching keeps ahead; measured
 
 
@@ -30,6 +32,17 @@ def _dot(scheme: Scheme) -> ByteDot:
 
 def entry_bytes(scheme: Scheme) -> int:
     return VALUES + GROUP * _dot(scheme).value_bytes
+
+
+def takes_remainders(scheme: Scheme) -> bool:
+    """See `quantised.stage`. K-quants have no time to spare, and their own error is far larger."""
+    return not (scheme.is_float or scheme.scales is Scales.NESTED)
+
+
+def group_stride(scheme: Scheme, rows: int) -> int:
+    """An odd number of cache lines, so that the groups spread over all sets of the cache."""
+    size = FIRST_ENTRY + rows * (1 + takes_remainders(scheme)) * entry_bytes(scheme)
+    return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
 
 
 class _Panel:
@@ -86,7 +99,7 @@ class _Panel:
         return codes
 
 
-def _add_row(builder: Any, scheme: Scheme, halves: list[Any], entry: Any, sums: Any) -> None:
+def _add_entry(builder: Any, scheme: Scheme, halves: list[Any], entry: Any, sums: Any) -> None:
     dot, size = _dot(scheme), STEPS // scheme.parts
 
     def fma(*operands: Any) -> Any:
@@ -110,12 +123,9 @@ def _add_row(builder: Any, scheme: Scheme, halves: list[Any], entry: Any, sums: 
 
 
 def _build_panel(builder: Any, scheme: Scheme, values: list[Any]) -> None:
-    rows, spans, groups = values[:3]
+    stride, spans, groups = values[:3]
     staged, weights, sums = (builder.inttoptr(address, I8.as_pointer()) for address in values[3:])
     panel, dot, size = _Panel(builder, scheme, weights), _dot(scheme), entry_bytes(scheme)
-
-    def at(base: Any, index: Any, stride: int) -> Any:
-        return builder.gep(base, [builder.mul(index, I64(stride))])
 
     with cgutils.for_range(builder, spans) as span:
         coarse = panel.span()
@@ -125,17 +135,20 @@ def _build_panel(builder: Any, scheme: Scheme, values: list[Any]) -> None:
                 for factors, steps in panel.group(coarse)
             ]
             index = builder.add(builder.mul(span.index, groups), group.index)
-            entries = at(staged, builder.mul(index, rows), size)
-            with cgutils.for_range(builder, rows) as row:
-                entry, out = at(entries, row.index, size), at(sums, row.index, PANEL * 4)
-                _add_row(builder, scheme, halves, entry, out)
+            start = builder.gep(staged, [builder.mul(index, stride)])
+            count = builder.zext(load(builder, I32, start), I64)
+            with cgutils.for_range(builder, count) as each:
+                offset = builder.add(builder.mul(each.index, I64(size)), I64(FIRST_ENTRY))
+                entry = builder.gep(start, [offset])
+                out = builder.gep(sums, [load(builder, I32, entry, SUMS)])
+                _add_entry(builder, scheme, halves, entry, out)
 
 
 @intrinsic
 def multiply_panel(  # type: ignore[no-untyped-def]
-    typer, scheme, rows, spans, groups, staged, weights, sums
+    typer, scheme, stride, spans, groups, staged, weights, sums
 ):
-    """sums[:rows] += staged @ panel. `scheme` indexes SCHEMES; a span has `groups`."""
+    """sums += staged @ panel. `scheme` indexes SCHEMES; `stride` is that of the staged groups."""
 
     def build(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
         done = builder.append_basic_block()

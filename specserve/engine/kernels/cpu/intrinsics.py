@@ -75,6 +75,7 @@ def _array_view(element: Any) -> Any:
 # floats(address, shape) and so on. Unlike `numba.carray`, these work without reference counts.
 floats = _array_view(types.float32)
 integers = _array_view(types.int64)
+words = _array_view(types.int32)
 halves = _array_view(types.int16)
 octets = _array_view(types.int8)
 

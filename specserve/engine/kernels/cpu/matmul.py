@@ -46,7 +46,7 @@ class Matrix:
 
     def staged_bytes(self, rows: int) -> int:
         if packed := self.packed:
-            return packed.shape[1] // GROUP * rows * groups.entry_bytes(packed.scheme)
+            return packed.shape[1] // GROUP * groups.group_stride(packed.scheme, rows)
         return -(-self.steps // BLOCK_STEPS) * rows * STAGED_ROW
 
 
@@ -134,7 +134,7 @@ _compact = _panel_product(compact.Compact()) if HAS_BYTE_LOOKUP else _bfloat16
 @kernel
 def _groups(a: Any, panel: int, sums: int) -> None:
     weights = a.panels + panel * a.panel_bytes
-    groups.multiply_panel(a.form - GROUPS, a.rows, a.steps, a.groups, a.staged, weights, sums)
+    groups.multiply_panel(a.form - GROUPS, a.stride, a.steps, a.groups, a.staged, weights, sums)
 
 
 @inline
@@ -144,7 +144,8 @@ def _add_to(values: Any, out: Any) -> None:
 
 
 MULTIPLY = arguments(
-    "staged rows form steps groups panels panel_bytes bias out outputs out_stride add threads turns"
+    "staged stride rows form steps groups panels panel_bytes bias out outputs out_stride add "
+    "threads turns"
 )
 
 

@@ -57,7 +57,7 @@ class CpuOps:
     cheap_rows = 2 * TILE_ROWS
     chunk_rows = 144
     passes_in_flight = 1
-    draft_bits: int | None = 8
+    draft_bits: int | None = 5  # with 4, SmolLM2-135M loses more in agreement than it gains in time
     shapes: Sequence[Shape] = ()
     ranking_rows: Sequence[int] = ()
     # One request's rounds. Recording one takes longer than a draft's step.
@@ -126,6 +126,7 @@ class CpuOps:
     def linear(self, x: Tensor, matrix: matmul.Matrix, out: Tensor, add: bool = False) -> None:
         (rows, inputs), packed = x.shape, matrix.packed
         shared = {"rows": rows, "form": matrix.form, "staged": self._staged}
+        shared["stride"] = groups.group_stride(packed.scheme, rows) if packed else 0
         given = shared | {"x": x, "inputs": inputs}
         if packed:
             shares = min(rows, self._threads)
@@ -210,4 +211,5 @@ class CpuOps:
 def _describe(packed: Packed) -> dict[str, Any]:
     names = ("bits", "zero", "has_offsets", "is_float", "parts", "fine_planes")
     sizes = {"span_bytes": packed.panels.shape[2], "entry_bytes": groups.entry_bytes(packed.scheme)}
+    sizes["remainders"] = groups.takes_remainders(packed.scheme)
     return vars(packed) | sizes | {name: getattr(packed.scheme, name) for name in names}

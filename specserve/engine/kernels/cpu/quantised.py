@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from specserve.engine.kernels.cpu.groups import SCALE, STARTS, TOTAL, VALUES
+from specserve.engine.kernels.cpu.groups import FIRST_ENTRY, SCALE, STARTS, SUMS, TOTAL, VALUES
 from specserve.engine.kernels.cpu.intrinsics import (
     F32,
     I8,
@@ -23,22 +23,29 @@ from specserve.engine.kernels.cpu.intrinsics import (
     kernel,
     octets,
     record_at,
+    words,
 )
 from specserve.engine.kernels.cpu.machine import PANEL
+from specserve.engine.kernels.cpu.rowwise import sum_of_squares
 from specserve.engine.kernels.cpu.tile import load, shuffle, splat
 from specserve.engine.weights.packing import LOW_PLANES
 from specserve.engine.weights.quantised import GROUP
 
 _FLOATS, _WORDS = ir.VectorType(F32, GROUP), ir.VectorType(I32, GROUP)
+# A value this many times its row's root mean square leaves its group's others few steps. Under 1%
+# of groups have one, and they cause nearly half the error, so their remainders are staged too.
+_OUTLIER = 18
 
 
 @intrinsic
-def _round_group(typer: Any, source: Any, entry: Any, zero: Any, parts: Any) -> Any:
-    """Stage 32 floats as int8. A NaN or an infinity among them makes the scale one too."""
+def _round_group(
+    typer: Any, source: Any, entry: Any, remainders: Any, zero: Any, parts: Any
+) -> Any:
+    """Stage 32 floats as int8, and return the largest. With a NaN or infinity, so is the scale."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         source, entry = (builder.inttoptr(address, I8.as_pointer()) for address in values[:2])
-        x, zero = load(builder, _FLOATS, source), builder.trunc(values[2], I32)
+        x, zero = load(builder, _FLOATS, source), builder.trunc(values[3], I32)
         magnitudes = builder.and_(builder.bitcast(x, _WORDS), _WORDS(0x7FFFFFFF))
         largest = call(builder, f"llvm.vector.reduce.umax.v{GROUP}i32", I32, magnitudes)
         largest = call(builder, "llvm.umax.i32", I32, largest, I32(0x0C000000))  # 2**-103
@@ -50,7 +57,7 @@ def _round_group(typer: Any, source: Any, entry: Any, zero: Any, parts: Any) -> 
         halves = (shuffle(builder, codes, codes, [*range(at, at + 16)]) for at in (0, 16))
         first, second = (call(builder, "llvm.vector.reduce.add.v16i32", I32, h) for h in halves)
         total, scale = builder.add(first, second), builder.fmul(largest, F32(1 / 127))
-        first = builder.select(builder.icmp_signed("==", values[3], I64(1)), total, first)
+        first = builder.select(builder.icmp_signed("==", values[4], I64(1)), total, first)
         for offset, value in (
             (SCALE, scale),
             (TOTAL, builder.fmul(scale, builder.sitofp(total, F32))),
@@ -60,34 +67,48 @@ def _round_group(typer: Any, source: Any, entry: Any, zero: Any, parts: Any) -> 
         ):
             where = builder.bitcast(builder.gep(entry, [I64(offset)]), value.type.as_pointer())
             builder.store(value, where, align=1)
-        return context.get_dummy_value()
+        taken = builder.fmul(builder.sitofp(codes, _FLOATS), splat(builder, scale, GROUP))
+        builder.store(
+            builder.fsub(x, taken), builder.inttoptr(values[2], _FLOATS.as_pointer()), align=4
+        )
+        return largest
 
-    return types.void(*[types.int64] * 4), build
+    return types.float32(*[types.int64] * 5), build
 
 
-STAGE_GROUPS = arguments("x rows inputs order is_float zero parts entry_bytes staged shares")
+STAGE_GROUPS = arguments(
+    "x rows inputs order is_float remainders zero parts entry_bytes staged stride shares"
+)
 
 
 @kernel
 def stage(record: int, share: int, scratch: int) -> None:
     """Shares are of the groups, so that no two threads write to one line of the cache."""
     a = record_at(record, STAGE_GROUPS)
-    groups, rows, size, zero, parts = a.inputs // GROUP, a.rows, a.entry_bytes, a.zero, a.parts
-    for group in range(groups * share // a.shares, groups * (share + 1) // a.shares):
-        for row in range(rows):
-            start, entry = a.x + row * a.inputs * 4, a.staged + (group * rows + row) * size
-            source = start + group * GROUP * 4
+    groups, size, stride, zero, parts = a.inputs // GROUP, a.entry_bytes, a.stride, a.zero, a.parts
+    own = range(groups * share // a.shares, groups * (share + 1) // a.shares)
+    gathered, remainders = floats(scratch, GROUP), scratch + GROUP * 4
+    for group in own:
+        words(a.staged + group * stride, 1)[0] = a.rows
+    for row in range(a.rows):
+        x = floats(a.x + row * a.inputs * 4, a.inputs)
+        limit = _OUTLIER * np.sqrt(sum_of_squares(x) / len(x)) if a.remainders else np.inf
+        for group in own:
+            source, start = np.int64(x.ctypes.data) + group * GROUP * 4, a.staged + group * stride
+            entry, count = start + FIRST_ENTRY + row * size, words(start, 1)
+            words(entry + SUMS, 1)[0] = row * PANEL * 4
             if a.order:
-                x, order = floats(start, a.inputs), integers(a.order + group * GROUP * 8, GROUP)
+                order, source = integers(a.order + group * GROUP * 8, GROUP), scratch
                 for i in range(GROUP):
-                    floats(scratch, GROUP)[i] = x[order[i]]
-                source = scratch
+                    gathered[i] = x[order[i]]
             if a.is_float:
                 floats(entry + SCALE, 1)[0] = 1
                 for i in range(GROUP):
                     floats(entry + VALUES, GROUP)[i] = floats(source, GROUP)[i]
-            else:
-                _round_group(source, entry, zero, parts)
+            elif _round_group(source, entry, remainders, zero, parts) > limit:
+                entry, count[0] = start + FIRST_ENTRY + count[0] * size, count[0] + 1
+                words(entry + SUMS, 1)[0] = row * PANEL * 4
+                _round_group(remainders, entry, remainders, zero, parts)
 
 
 LOOK_UP = arguments(

@@ -38,7 +38,7 @@ def gather(record: int, row: int, scratch: int) -> None:
 
 
 @reduction
-def _sum_of_squares(x: Any) -> Any:
+def sum_of_squares(x: Any) -> Any:
     total = np.float32(0)
     for i in range(len(x)):
         total += x[i] * x[i]
@@ -47,7 +47,7 @@ def _sum_of_squares(x: Any) -> Any:
 
 @kernel
 def normalise(x: Any, weight: Any, eps: float, out: Any) -> None:
-    scale = np.float32(1 / np.sqrt(_sum_of_squares(x) / len(x) + eps))
+    scale = np.float32(1 / np.sqrt(sum_of_squares(x) / len(x) + eps))
     for i in range(len(x)):
         out[i] = x[i] * scale * weight[i]
 
