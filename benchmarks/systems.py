@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -88,7 +89,8 @@ def specserve(command="up", *arguments, core=None):
 @contextlib.contextmanager
 def llama_server(program, target, draft, settings, slots=1, context=2048):
     """llama.cpp's, or ik_llama.cpp's."""
-    port = free_port()
+    with socket.create_server(("127.0.0.1", 0)) as probe:  # the latter cannot take a `free_port`
+        port = probe.getsockname()[1]
     command = [program, "-m", target, "--port", port, "-t", CORES, "-np", slots]
     command += ["-c", context * slots, "-b", 2 * context, *settings.split()]
     if "draft" in settings:
