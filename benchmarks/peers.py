@@ -154,15 +154,21 @@ class Comparison:
 
     @contextlib.contextmanager
     def _systems(self, kind=None, **sizes):
-        """Ours at its defaults, and each peer at its best for `kind`, or else with no draft."""
+        """Ours at its defaults. Each peer at its best for `kind`, or in each way with no draft.
+
+        The sweep is short, so unless that best is clear, the peer runs with no draft too.
+        """
         target = self._arguments.target or self._arguments.gguf
         with contextlib.ExitStack() as stack:
             ours = systems.specserve("up", "--target", target, "--draft", DEFAULT_DRAFT)
             runners = {"specserve": stack.enter_context(ours)}
             for peer, speedups in self._results["sweep"][kind or "greedy"].items():
-                allowed = speedups if kind else SETTINGS[peer][:1]
-                best = self._peer(peer, max(allowed, key=speedups.get), **sizes)
-                runners[peer] = stack.enter_context(best)
+                plain = [each for each in speedups if "n_max" not in each.replace("-", "_")]
+                best = max(speedups, key=speedups.get)
+                chosen = [best, *plain[: speedups[best] < 1.3]] if kind else plain
+                for settings in dict.fromkeys(chosen):
+                    server = self._peer(peer, settings, **sizes)
+                    runners[f"{peer} {settings}".strip()] = stack.enter_context(server)
             yield runners
 
     def _peer(self, name, settings, **sizes):
@@ -203,7 +209,9 @@ def main():
         print(f"{name} ({time.monotonic() - started:.0f} s):", json.dumps(shown), flush=True)
     if arguments.plot:
         with arguments.plot.open("wb") as file:
-            plot_speeds(results["greedy"]["by_category"], file)
+            found, speeds = results["greedy"]["rates"], results["greedy"]["by_category"]
+            slowest_first = sorted(found, key=found.get)
+            plot_speeds({name.split()[0]: speeds[name] for name in slowest_first}, file)
 
 
 if __name__ == "__main__":

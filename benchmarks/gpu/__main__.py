@@ -25,6 +25,7 @@ STAGES = {
     "verify": 90,
     "draft": 90,
     "services": 200,
+    "quantised": 120,
     "transformers": 60,
 }
 H100_GOALS = {

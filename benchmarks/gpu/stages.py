@@ -58,6 +58,13 @@ def verify(folder, device, _):
         yield {f"verify_{rows}_rows_ms": milliseconds}
 
 
+def quantised(folder, device, _):
+    for kind in ("int4", "int8"):
+        runner = open_runner(folder / "target", open_device(device), 2**29, quantization=kind)
+        for rows, milliseconds in time_passes(runner, CONTEXT, [8, 64], 31).items():
+            yield {f"verify_{rows}_rows_{kind}_ms": milliseconds}
+
+
 def draft_step(folder, device, _):
     """The time that 8 more steps add to a call of Propose, with their sampling."""
     port = systems.free_port()
@@ -102,6 +109,7 @@ def main():
     stage, folder, device, size = sys.argv[1:]
     timings = {"models": save_models, "verify": verify, "draft": draft_step}
     timings |= {"services": through_services, "transformers": transformers_rate}
+    timings |= {"quantised": quantised}
     with open(f"{folder}/{stage}.jsonl", "a") as findings:
         for finding in timings[stage](Path(folder), device, size == "toy"):
             print(json.dumps(finding), file=findings, flush=True)

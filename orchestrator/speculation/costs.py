@@ -37,8 +37,8 @@ class PassCosts:
 
     @property
     def prefill_row_ms(self) -> float:
-        """A row's share of the largest pass seen."""
-        return float(self.likely(np.array([self._largest]))[0]) / self._largest
+        """A row's share of the largest pass seen. A small one had room for more."""
+        return float(self.likely(np.array([self._largest]))[0]) / max(self._largest, 20)
 
     def has_seen(self, rows: int, within: int) -> bool:
         """A pass of about this size, among the last few."""

@@ -70,7 +70,10 @@ class Plan:
 
     def affordable_tokens(self, remaining: int) -> int:
         worth_ms = self.saving_ms * min(remaining, _EXPECTED_TOKENS) / 2
-        return int(min(self.left_ms / max(1, self.joining), worth_ms) / self.token_ms + 0.5)
+        share_ms = self.left_ms / max(1, self.joining)
+        # A long prefill costs more for each token, and must leave enough to use it.
+        share_ms = max(share_ms / 2, min(share_ms, 4 * _LEAST_TOKENS * self.token_ms))
+        return int(min(share_ms, worth_ms) / self.token_ms + 0.5)
 
     def spend(self, tokens: int) -> bool:
         if can := (tokens - 1) * self.token_ms <= self.left_ms:
@@ -118,7 +121,7 @@ class Planner:
         record = self._record(load, likely)
 
         draft_ms = record.draft_ms or _FAIR_DRAFT * plain_ms + self.draft_trip_ms
-        token_ms = self._token_ms or _FAIR_DRAFT * min(costs.prefill_row_ms, plain_ms / 20)
+        token_ms = self._token_ms or _FAIR_DRAFT * costs.prefill_row_ms
         # A few alone would bear the whole cost of the draft's steps, so save up until all can join.
         joining = 0 if drafted.current > drafted.planned / 2 else drafted.planned - drafted.current
         trip_ms = 0.0 if drafted.is_hidden else self.draft_trip_ms  # which a hit never shows

@@ -80,6 +80,14 @@ def test_a_first_request_gains_without_the_draft_computing_all_of_a_long_prompt(
     assert Simulation(CROWDED, cached=True).speedup(length=128, prompt=4000) > 1.3
 
 
+def test_a_long_prefill_leaves_enough_to_speculate_with():
+    """Rows cost much beside a quantised target's pass, and so do the draft's."""
+    quantised = Machine(lambda rows: max(22 + 0.6 * rows, 3.2 * rows), 2, 0.22, 1)
+    simulation = Simulation(quantised)
+    assert simulation.speedup(length=128, prompt=4000) > 1
+    assert np.count_nonzero(simulation.sizes) > 0.8 * len(simulation.sizes)
+
+
 def test_a_first_request_gains_from_a_far_draft_before_it_can_afford_to_wait_for_it():
     far = Machine(lambda rows: max(55 + 0.8 * rows, 7.2 * rows), 4, 0.13, 20, is_shared=False)
     assert statistics.mean(Simulation(far, seed=s).speedup(1, 16, 50) for s in range(8)) > 1.3

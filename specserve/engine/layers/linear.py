@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from specserve.engine.kernels.ops import Ops
-from specserve.engine.weights.quantised import stack
+from specserve.engine.weights.quantised import Scales, stack
 
 PROJECTIONS = (nn.Linear, Conv1D)
 
@@ -80,6 +80,8 @@ def take_ends(ops: Ops, embedding: Any, head: Any) -> tuple[Any, Any]:
     """The table of embeddings and the output layer. Tied and quantised, they are one."""
     if (table := getattr(embedding, "quantised", None)) is None:
         return take_table(embedding).to(ops.device), take_matrix(ops, head.to(ops.device))
+    if table.scheme.scales is Scales.SINGLE or table.order is not None:
+        raise ValueError("its embeddings are quantised in a way that is not supported")
     is_tied = table is getattr(head, "quantised", None)
     matrix = take_matrix(ops, head.to(ops.device))
     return matrix if is_tied else ops.matrix(table, None, ops.device), matrix

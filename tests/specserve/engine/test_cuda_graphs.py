@@ -14,7 +14,7 @@ from specserve.engine.loader import load
 from specserve.engine.models import llama
 from specserve.engine.settings import ModelSettings
 from specserve.engine.step_buffer import StepBuffer
-from tests.support import tiny
+from tests.support import gguf_files, tiny
 from tests.support.recorder import GraphFault, RecordingOps
 
 _ROPE = {"rope_theta": 1e4, "factor": 3.0}
@@ -22,10 +22,10 @@ _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": 
 
 
 @torch.inference_mode()
-def assert_a_pass_is_one_graph(folder):
+def assert_a_pass_is_one_graph(folder, file=None):
     is_general = not llama.is_supported(transformers.AutoConfig.from_pretrained(folder))
     ops = RecordingOps(graphs_allocate=is_general)
-    loaded = load(ModelSettings(str(folder)), ops)
+    loaded = load(ModelSettings(str(file or folder)), ops)
     cache, shape = ops.cache(loaded.model.attention, 2, loaded.dtype), ops.shapes[1]
     steps = StepBuffer(ops, ops.devices, 64).views(shape)
     for view in steps[ops.device]:
@@ -70,6 +70,13 @@ def test_an_adapter_in_16_bits_allocates_nothing(tmp_path):
     adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "lm_head"]))
     adapted.save_pretrained(folder, save_embedding_layers=False)
     assert_a_pass_is_one_graph(folder)
+
+
+def test_quantised_weights_of_several_kinds_allocate_nothing(model, tmp_path):
+    kinds = [gguf_files.Type[name] for name in ("Q6_K", "Q4_K", "F16", "Q8_0", "Q5_1")]
+    source = model(**gguf_files.WIDE, tie_word_embeddings=True)
+    gguf_files.write(source, tmp_path / "m.gguf", kinds)
+    assert_a_pass_is_one_graph(source, tmp_path / "m.gguf")
 
 
 @pytest.mark.parametrize("count", [1, 8, 64])

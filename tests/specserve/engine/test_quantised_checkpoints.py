@@ -91,12 +91,12 @@ def words(codes, bits, places=None):
     return (fields << torch.arange(0, 32, bits)).sum(-1).int()
 
 
-def pack(source, folder, **settings):
+def pack(source, folder, part="proj", **settings):
     """Random codes, laid out as GPTQ or AWQ. Returns the model that they stand for."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
     tensors, bits, size = dict(model.state_dict()), settings["bits"], settings["group_size"]
-    for name in [n.removesuffix(".weight") for n in tensors if n.endswith("proj.weight")]:
+    for name in [n.removesuffix(".weight") for n in tensors if n.endswith(f"{part}.weight")]:
         outputs, inputs = tensors.pop(f"{name}.weight").shape
         groups = torch.arange(inputs) // (inputs if size < 0 else size)
         codes = torch.randint(2**bits, (inputs, outputs))
@@ -154,6 +154,12 @@ def test_an_unsupported_checkpoint_is_told_why(ops, model, tmp_path, settings, s
     pack(model(**WIDE), tmp_path / "m", **settings)
     tiny.edit_json(tmp_path / "m/config.json", quantization_config=settings | stated)
     with pytest.raises(SetupError, match=reason):
+        open_runner(tmp_path / "m", ops)
+
+
+def test_embeddings_that_no_kernel_can_read_are_refused(ops, model, tmp_path):
+    pack(model(**WIDE), tmp_path / "m", "embed_tokens", **GPTQ)
+    with pytest.raises(SetupError, match="its embeddings are quantised"):
         open_runner(tmp_path / "m", ops)
 
 
