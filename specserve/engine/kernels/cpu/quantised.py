@@ -98,7 +98,7 @@ def stage(record: int, share: int, scratch: int) -> None:
             entry, count = start + FIRST_ENTRY + row * size, words(start, 1)
             words(entry + SUMS, 1)[0] = row * PANEL * 4
             if a.order:
-                order, source = integers(a.order + group * GROUP * 8, GROUP), scratch
+                order, source = integers(a.order + group * GROUP * 8, GROUP), np.int64(scratch)
                 for i in range(GROUP):
                     gathered[i] = x[order[i]]
             if a.is_float:
