@@ -92,7 +92,7 @@ def llama_server(program, target, draft, settings, slots=1, context=2048):
     with socket.create_server(("127.0.0.1", 0)) as probe:  # the latter cannot take a `free_port`
         port = probe.getsockname()[1]
     command = [program, "-m", target, "--port", port, "-t", CORES, "-np", slots]
-    command += ["-c", context * slots, "-b", 2 * context, *settings.split()]
+    command += ["-c", context * slots, "-b", 2 * context, "--log-disable", *settings.split()]
     if "draft" in settings:
         command += ["-md", draft]
 

@@ -88,7 +88,9 @@ class Drafter:
         self, planned: list[Stream], plan: Plan | None, drafted: Drafted
     ) -> list[Stream]:
         """Those whose text the draft has, or can afford to compute."""
-        admitted, for_branches, plan = [], plan, plan if plan and plan.can_wait else None
+        admitted, for_branches = [], plan
+        if plan and not plan.can_wait:
+            plan = None
         for stream in planned:
             if stream.draft_task and await self._use_branch(stream, for_branches):
                 drafted.sharers += 1

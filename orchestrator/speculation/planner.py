@@ -37,10 +37,10 @@ class Drafted:
     load: int
     is_hidden: bool  # behind the pass of another half-batch
     has_planned: bool  # some request leaves gamma to the planner
-    can_draft_ahead: bool = False  # its one request has an idle draft on other hardware
     planned: int = 0  # those of them that could have a draft now
     current: int = 0  # those of them whose text the draft has
     sharers: int = 0  # those that were drafted for
+    can_draft_ahead: bool = False  # its one request has an idle draft on other hardware
     rows: int = 0  # of the pass, without their nodes
     nodes: int = 0
     kept: int = 0

@@ -110,15 +110,12 @@ class CpuOps:
         return (heads + 1) / heads * (head_dim + -head_dim % PANEL) / head_dim
 
     def gather(self, table: Any, indices: Tensor, out: Tensor) -> None:
+        given = {"indices": indices, "index_stride": indices.stride(0), "width": out.shape[1]}
         if isinstance(table, Tensor):
-            kernel, source = (
-                Kernel.GATHER,
-                {"table": table, "element_type": ELEMENT_TYPES[table.dtype]},
-            )
+            kind = ELEMENT_TYPES[table.dtype]
+            self._run(Kernel.GATHER, len(out), **given, out=out, table=table, element_type=kind)
         else:
-            kernel, source = Kernel.LOOK_UP, _describe(table.packed)
-        given = {"indices": indices, "index_stride": indices.stride(0), "out": out}
-        self._run(kernel, len(out), **given, **source, width=out.shape[1])
+            self._run(Kernel.LOOK_UP, len(out), **given, out=out, **_describe(table.packed))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._run(Kernel.RMS_NORM, len(x), x=x, weight=weight, width=x.shape[1], out=out, eps=eps)
