@@ -46,6 +46,7 @@ async def test_max_tokens_is_exact(client, model):
     for count in range(1, 12):
         response = await client.generate(**GREEDY, max_tokens=count, gamma=4)
         assert (response.token_ids, response.finish_reason) == (expected[:count], "length")
+        response.usage.ClearField("cached_tokens")  # which depends on the size of a page
         assert response.usage == v1.Usage(
             prompt_tokens=10, completion_tokens=count, total_tokens=10 + count
         )
@@ -334,9 +335,10 @@ async def test_the_output_ends_with_the_context(cluster, model, family):
 
 async def test_a_draft_with_a_shorter_context_just_stops_drafting(cluster, model):
     client = await cluster.serve(model(), model(max_position_embeddings=24))
-    response = await client.generate(**GREEDY, gamma=4, max_tokens=40)
+    response = await client.generate(**GREEDY, gamma=4, max_tokens=40, trace=True)
     assert response.token_ids == tiny.reference_greedy(model(), PROMPT, 40)
-    assert 0 < response.num_draft_tokens < 20
+    assert v1.ORIGIN_DRAFT in response.origins[:14]
+    assert v1.ORIGIN_DRAFT not in response.origins[24 - len(PROMPT) + 1 :]
 
 
 @pytest.mark.parametrize("rule", RULES)

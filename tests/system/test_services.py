@@ -63,7 +63,8 @@ async def test_verify_rollback_and_release(cluster, model):
 
 
 async def test_propose_gives_gamma_tokens_and_their_q(cluster, model):
-    draft = v1.DraftStub(await open_channel(cluster, (await cluster.draft(model())).address))
+    node = await cluster.draft(model(), quantization="int8")
+    draft = v1.DraftStub(await open_channel(cluster, node.address))
     decoding = v1.Decoding(rule="google", sampling=v1.Sampling(temperature=0.5))
     context = v1.Context(session_id="s", append=PROMPT)
     proposal = (
@@ -113,7 +114,7 @@ async def test_drafting_ahead_saves_calls_and_keeps_the_text(cluster, model, mon
     monkeypatch.setattr(draft.service, "check", lambda r: requests.append(r) or check(r))
     client = await cluster.orchestrator([target], [draft])
     prices = v1.Prices(nodes=[0, 0], millisecond=1e-9)
-    plan = Plan(prices, np.array([2000.0]), 1e9, 0, 1e9, token_ms=1, saving_ms=1e9)
+    plan = Plan(prices, np.array([2000.0]), True, 1e9, 0, 1e9, token_ms=1, saving_ms=1e9)
     monkeypatch.setattr(Planner, "plan", lambda *_: plan)
 
     request = {

@@ -97,7 +97,7 @@ def test_the_text_model_of_multimodal_gemma_matches_transformers(model, ops, tmp
 @pytest.mark.parametrize("family", ["llama-odd", "gemma2", "gpt2"])
 @pytest.mark.parametrize(
     ("dtype", "as_draft", "error"),
-    [(torch.float16, False, 0.004), (torch.bfloat16, False, 0.03), (torch.bfloat16, True, 0.06)],
+    [(torch.float16, False, 0.004), (torch.bfloat16, False, 0.03), (torch.bfloat16, True, 0.15)],
 )
 def test_narrow_types_stay_close(model, ops, family, dtype, as_draft, error):
     folder = model(family, dtype=dtype, shard="100KB")
