@@ -19,8 +19,8 @@ each_scheme = pytest.mark.parametrize(
 
 def whole_steps(rows, inputs, order=None):
     """Activations that rounding each group to int8 leaves as they are."""
-    groups = torch.randint(-127, 128, (rows, inputs // 32, 32)).float()
-    groups[..., 5] = 127
+    groups = torch.randint(-63, 64, (rows, inputs // 32, 32)).float()
+    groups[..., 4:8] = torch.tensor([0, 127, -127, 90])
     x = (groups * 2.0 ** torch.randint(-9, -5, (rows, inputs // 32, 1))).flatten(1)
     return x if order is None else x[:, order.argsort()].contiguous()
 
@@ -72,8 +72,11 @@ def test_the_largest_sums_do_not_overflow(ops, scheme, sign):
     codes = np.full((3, 64), 2**scheme.bits - 1, np.uint8)
     rows = Rows(codes, np.ones((3, 2, scheme.coarse_planes), np.float16))
     weight, out = Quantised(scheme, (3, 64), 32, lambda *_: rows), torch.empty(1, 3).to(ops.device)
-    ops.linear(torch.full((1, 64), sign).to(out), ops.matrix(weight, None, ops.device), out)
-    assert out[0].tolist() == pytest.approx((sign * dequantise(weight).sum(1)).tolist())
+    matrix = ops.matrix(weight, None, ops.device)
+    for pair in ([1, 1], [127, 0], [64, 63]):
+        x = sign * torch.tensor([pair * 32]).to(out)
+        ops.linear(x, matrix, out)
+        torch.testing.assert_close(out.cpu(), x.cpu() @ dequantise(weight).T, rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("scheme", [s for s in SCHEMES if s.scales is not Scales.SINGLE])

@@ -4,6 +4,9 @@ Each group of a row is staged with its own scale, and a row's sums are added in 
 its result is the same among any other rows. `weights/packing.py` has the layout of a panel.
 """
 
+import functools
+from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 from llvmlite import ir
@@ -11,8 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from specserve.engine.kernels.cpu.dots import ByteDot, Float8Dot, IntegerDot
-from specserve.engine.kernels.cpu.intrinsics import F32, I8, I16, I32, I64, call
+from specserve.engine.kernels.cpu.dots import ByteDot, Chain, Float8Dot, IntegerDot
+from specserve.engine.kernels.cpu.intrinsics import F32, I8, I16, I32, I64, call, cases
 from specserve.engine.kernels.cpu.machine import CACHE_LINE
 from specserve.engine.kernels.cpu.tile import FLOATS, HALF, WORDS, load, prefetch, splat
 from specserve.engine.weights.packing import LOW_PLANES, STEPS
@@ -24,6 +27,7 @@ from specserve.engine.weights.quantised import GROUP, SCHEMES, Scales, Scheme
 FIRST_ENTRY = 4
 SCALE, TOTAL, STARTS, SUMS, VALUES = 0, 4, 8, 16, 20
 _LEAD = 14336  # bytes that prefetching keeps ahead; measured
+_Planes = Callable[[int, int], Any]  # loads a plane's half
 
 
 def _dot(scheme: Scheme) -> ByteDot:
@@ -32,6 +36,10 @@ def _dot(scheme: Scheme) -> ByteDot:
 
 def entry_bytes(scheme: Scheme) -> int:
     return VALUES + GROUP * _dot(scheme).value_bytes
+
+
+def bounds_pairs(scheme: Scheme) -> bool:
+    return _dot(scheme).bounds_pairs
 
 
 def takes_remainders(scheme: Scheme) -> bool:
@@ -46,102 +54,138 @@ def group_stride(scheme: Scheme, rows: int) -> int:
 
 
 class _Panel:
-    """Reads a panel from start to end. Each plane comes as its left and right half."""
+    """Reads a panel from start to end. Each plane has a left and a right half."""
 
-    def __init__(self, builder: Any, scheme: Scheme, address: Any) -> None:
-        self._builder, self._scheme = builder, scheme
-        self._cursor = cgutils.alloca_once_value(builder, address)
+    def __init__(self, builder: Any, address: Any) -> None:
+        self._builder, self._cursor = builder, cgutils.alloca_once_value(builder, address)
 
-    def span(self) -> list[Any]:
-        """For each half, the span's scale and any offset."""
-        return [*map(self._coarse, *self._planes(I16, self._scheme.coarse_planes))]
-
-    def group(self, coarse: list[Any]) -> list[tuple[list[Any], list[Any]]]:
-        """For each half: a scale for each part, followed by any offset; and the steps."""
-        b, scheme = self._builder, self._scheme
-        fine, words = self._planes(I8, scheme.fine_planes), self._planes(I32, scheme.bits)
-        halves = []
-        for half, factors in enumerate(coarse):
-            if fine:
-                pairs = zip(factors * scheme.parts, fine, strict=True)
-                factors = [b.fmul(wide, b.sitofp(plane[half], FLOATS)) for wide, plane in pairs]
-            planes = [plane[half] for plane in words]
-            halves.append((factors, [self._step(planes, step) for step in range(STEPS)]))
-        return halves
-
-    def _planes(self, element: Any, count: int) -> list[list[Any]]:
+    def take(self, element: Any, count: int) -> _Planes:
         b, size = self._builder, element.width // 8 * HALF
         start, kind = b.load(self._cursor), ir.VectorType(element, HALF)
         b.store(b.gep(start, [I64(2 * count * size)]), self._cursor)
         for line in range(0, 2 * count * size, CACHE_LINE):
             prefetch(b, b.gep(start, [I64(_LEAD + line)]))
-        return [[load(b, kind, start, (2 * p + h) * size) for h in (0, 1)] for p in range(count)]
+        return lambda plane, half: load(b, kind, start, (2 * plane + half) * size)
 
-    def _coarse(self, *planes: Any) -> list[Any]:
-        b, float16 = self._builder, ir.VectorType(ir.HalfType(), HALF)
-        values = [b.fpext(b.bitcast(plane, float16), FLOATS) for plane in planes]
-        if self._scheme.scales is not Scales.SINGLE:
-            return values
-        low, high = (b.zext(plane, WORDS) for plane in planes[:2])
-        scale = b.bitcast(b.or_(low, b.shl(high, WORDS(16))), FLOATS)
-        return [scale, *(b.fneg(b.fmul(scale, zero)) for zero in values[2:])]
 
-    def _step(self, planes: list[Any], step: int) -> Any:
-        b, extra = self._builder, self._scheme.bits - 4
+def _span_factors(builder: Any, scheme: Scheme, planes: list[Any]) -> list[Any]:
+    """Its scale, and any offset."""
+    float16 = ir.VectorType(ir.HalfType(), HALF)
+    values = [builder.fpext(builder.bitcast(plane, float16), FLOATS) for plane in planes]
+    if scheme.scales is not Scales.SINGLE:
+        return values
+    low, high = (builder.zext(plane, WORDS) for plane in planes[:2])
+    scale = builder.bitcast(builder.or_(low, builder.shl(high, WORDS(16))), FLOATS)
+    return [scale, *(builder.fneg(builder.fmul(scale, zero)) for zero in values[2:])]
+
+
+class _Half:
+    """Of a group. Each piece is unpacked where it is first used, so that few are live at once."""
+
+    def __init__(
+        self, builder: Any, scheme: Scheme, side: int, span: Any, fine: _Planes, words: _Planes
+    ) -> None:
+        self._builder, self._scheme, self._side = builder, scheme, side
+        self._span, self._fine, self._words = span[side], fine, functools.cache(words)
+        self.codes, self.factors = functools.cache(self._codes), functools.cache(self._factors)
+
+    def unpack(self) -> None:
+        self.factors()
+        for step in range(STEPS):
+            self.codes(step)
+
+    def add_product(self, entry: Any, sums: Any) -> Chain:
+        b, scheme, size = self._builder, self._scheme, STEPS // self._scheme.parts
+
+        def fma(*operands: Any) -> Any:
+            return call(b, f"llvm.fmuladd.v{HALF}f32", FLOATS, *operands)
+
+        def staged(kind: Any, offset: int) -> Any:
+            return splat(b, load(b, kind, entry, offset))
+
+        value, values = None, b.gep(entry, [I64(VALUES)])
+        for part in range(scheme.parts):
+            start = staged(I32, STARTS + 4 * part) if scheme.zero else WORDS(None)
+            steps = range(part * size, (part + 1) * size)
+            total = yield from _dot(scheme).total(b, start, steps, self.codes, values)
+            yield
+            scale = self.factors()[part]
+            value = b.fmul(total, scale) if value is None else fma(total, scale, value)
+            yield
+        factor = staged(F32, SCALE)
+        total = staged(F32, TOTAL) if scheme.has_offsets else None
+        where = b.bitcast(b.gep(sums, [load(b, I32, entry, SUMS)]), FLOATS.as_pointer())
+        where = b.gep(where, [I64(self._side)])
+        yield  # two entries may be of one row, so nothing may come between this load and its store
+        value = fma(value, factor, b.load(where, align=4))
+        b.store(fma(self.factors()[-1], total, value) if total else value, where, align=4)
+
+    def _factors(self) -> list[Any]:
+        """A scale for each part, followed by any offset."""
+        b, scheme = self._builder, self._scheme
+        if not scheme.fine_planes:
+            return list(self._span)
+        wides = enumerate(self._span * scheme.parts)
+        return [b.fmul(wide, b.sitofp(self._fine(at, self._side), FLOATS)) for at, wide in wides]
+
+    def _codes(self, step: int) -> list[Any]:
+        b, extra, dot = self._builder, self._scheme.bits - 4, _dot(self._scheme)
         if self._scheme.bits == 8:
-            return planes[step]
-        codes = b.and_(b.lshr(planes[step // 2], WORDS(step % 2 * 4)), WORDS(0x0F0F0F0F))
+            return dot.prepare(b, self._words(step, self._side))
+        low = b.lshr(self._words(step // 2, self._side), WORDS(step % 2 * 4))
+        codes = b.and_(low, WORDS(0x0F0F0F0F))
         if extra:
             plane, at = divmod(step * extra, 8)
             move = b.shl if at < 4 else b.lshr
-            high = move(planes[LOW_PLANES + plane], WORDS(abs(4 - at)))
+            high = move(self._words(LOW_PLANES + plane, self._side), WORDS(abs(4 - at)))
             codes = b.or_(codes, b.and_(high, WORDS(((1 << extra) - 1) * 0x10101010)))
-        return codes
+        return dot.prepare(b, codes)
 
 
-def _add_entry(builder: Any, scheme: Scheme, halves: list[Any], entry: Any, sums: Any) -> None:
-    dot, size = _dot(scheme), STEPS // scheme.parts
+def _build_group(
+    builder: Any, scheme: Scheme, halves: Callable[[], list[_Half]], staged: Any, sums: Any
+) -> None:
+    tile, size = _dot(scheme).tile_rows, entry_bytes(scheme)
 
-    def fma(*operands: Any) -> Any:
-        return call(builder, f"llvm.fmuladd.v{HALF}f32", FLOATS, *operands)
+    def add_tile(own: list[_Half], first: Any, rows: int) -> None:
+        start = builder.gep(staged, [builder.mul(first, I64(size))])
+        entries = [builder.gep(start, [I64(FIRST_ENTRY + row * size)]) for row in range(rows)]
+        for _ in zip_longest(*(half.add_product(entry, sums) for entry in entries for half in own)):
+            pass
 
-    def staged(kind: Any, offset: int) -> Any:
-        return splat(builder, load(builder, kind, entry, offset))
-
-    for half, (factors, steps) in enumerate(halves):
-        value = None
-        for part, scale in enumerate(factors[: scheme.parts]):
-            start = staged(I32, STARTS + 4 * part) if scheme.zero else WORDS(None)
-            values = builder.gep(entry, [I64(VALUES + 4 * part * size * dot.value_bytes)])
-            total = dot.total(builder, start, steps[part * size : (part + 1) * size], values)
-            value = builder.fmul(total, scale) if value is None else fma(total, scale, value)
-        where = builder.bitcast(builder.gep(sums, [I64(half * HALF * 4)]), FLOATS.as_pointer())
-        value = fma(value, staged(F32, SCALE), builder.load(where, align=4))
-        if scheme.has_offsets:
-            value = fma(factors[-1], staged(F32, TOTAL), value)
-        builder.store(value, where, align=4)
+    count = builder.zext(load(builder, I32, staged), I64)
+    for rows in cases(builder, count, range(1, 2 * tile - 1), with_rest=True):
+        if rows:
+            add_tile(halves(), I64(0), rows)
+            continue
+        # Many rows share one unpacking, even where it does not fit the registers.
+        for half in (unpacked := halves()):
+            half.unpack()
+        tiled = builder.sub(count, builder.urem(count, I64(tile)))
+        for start, stop, step in ((I64(0), tiled, tile), (tiled, count, 1)):
+            with cgutils.for_range_slice(builder, start, stop, I64(step)) as (first, _):
+                add_tile(unpacked, first, step)
 
 
 def _build_panel(builder: Any, scheme: Scheme, values: list[Any]) -> None:
     stride, spans, groups = values[:3]
     staged, weights, sums = (builder.inttoptr(address, I8.as_pointer()) for address in values[3:])
-    panel, dot, size = _Panel(builder, scheme, weights), _dot(scheme), entry_bytes(scheme)
+    panel, planes = _Panel(builder, weights), range(scheme.coarse_planes)
 
     with cgutils.for_range(builder, spans) as span:
-        coarse = panel.span()
+        coarse = panel.take(I16, len(planes))
+        wide = [
+            _span_factors(builder, scheme, [coarse(p, side) for p in planes]) for side in (0, 1)
+        ]
         with cgutils.for_range(builder, groups) as group:
-            halves = [
-                (factors, [dot.prepare(builder, step) for step in steps])
-                for factors, steps in panel.group(coarse)
-            ]
+            fine, words = panel.take(I8, scheme.fine_planes), panel.take(I32, scheme.bits)
+
+            def halves() -> list[_Half]:
+                return [_Half(builder, scheme, side, wide, fine, words) for side in (0, 1)]
+
             index = builder.add(builder.mul(span.index, groups), group.index)
             start = builder.gep(staged, [builder.mul(index, stride)])
-            count = builder.zext(load(builder, I32, start), I64)
-            with cgutils.for_range(builder, count) as each:
-                offset = builder.add(builder.mul(each.index, I64(size)), I64(FIRST_ENTRY))
-                entry = builder.gep(start, [offset])
-                out = builder.gep(sums, [load(builder, I32, entry, SUMS)])
-                _add_entry(builder, scheme, halves, entry, out)
+            _build_group(builder, scheme, halves, start, sums)
 
 
 @intrinsic
@@ -151,14 +195,8 @@ def multiply_panel(  # type: ignore[no-untyped-def]
     """sums += staged @ panel. `scheme` indexes SCHEMES; `stride` is that of the staged groups."""
 
     def build(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        done = builder.append_basic_block()
-        switch = builder.switch(values[0], done)
-        for index, each in enumerate(SCHEMES):
-            switch.add_case(I64(index), case := builder.append_basic_block())
-            builder.position_at_end(case)
-            _build_panel(builder, each, values[1:])
-            builder.branch(done)
-        builder.position_at_end(done)
+        for index in cases(builder, values[0], range(len(SCHEMES))):
+            _build_panel(builder, SCHEMES[index], values[1:])
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 7), build

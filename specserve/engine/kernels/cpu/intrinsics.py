@@ -1,5 +1,6 @@
 """What the kernels need and Numba lacks: raw addresses, atomics and 16-bit floats."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numba
@@ -38,6 +39,20 @@ def call(builder: Any, name: str, returns: Any, *values: Any, **options: Any) ->
     kind = ir.FunctionType(returns, [value.type for value in values])
     function = cgutils.get_or_insert_function(builder.module, kind, name)
     return builder.call(function, values, **options)
+
+
+def cases(builder: Any, value: Any, choices: range, with_rest: bool = False) -> Iterator[Any]:
+    """A switch. What is built for a choice runs if `value` equals it, and for None otherwise."""
+    done = builder.append_basic_block()
+    blocks = {choice: builder.append_basic_block() for choice in [*choices, *[None] * with_rest]}
+    switch = builder.switch(value, blocks.get(None, done))
+    for choice, block in blocks.items():
+        if choice is not None:
+            switch.add_case(I64(choice), block)
+        builder.position_at_end(block)
+        yield choice
+        builder.branch(done)
+    builder.position_at_end(done)
 
 
 @intrinsic

@@ -209,4 +209,5 @@ def _describe(packed: Packed) -> dict[str, Any]:
     names = ("bits", "zero", "has_offsets", "is_float", "parts", "fine_planes")
     sizes = {"span_bytes": packed.panels.shape[2], "entry_bytes": groups.entry_bytes(packed.scheme)}
     sizes["remainders"] = groups.takes_remainders(packed.scheme)
+    sizes["pairs"] = groups.bounds_pairs(packed.scheme)
     return vars(packed) | sizes | {name: getattr(packed.scheme, name) for name in names}

@@ -39,14 +39,20 @@ _OUTLIER = 18
 
 @intrinsic
 def _round_group(
-    typer: Any, source: Any, entry: Any, remainders: Any, zero: Any, parts: Any
+    typer: Any, source: Any, entry: Any, remainders: Any, zero: Any, parts: Any, pairs: Any
 ) -> Any:
-    """Stage 32 floats as int8, and return the largest. With a NaN or infinity, so is the scale."""
+    """Stage 32 floats as int8, and return the largest, or with `pairs` the largest pair's sum.
+
+    With a NaN or infinity, so is the scale.
+    """
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         source, entry = (builder.inttoptr(address, I8.as_pointer()) for address in values[:2])
         x, zero = load(builder, _FLOATS, source), builder.trunc(values[3], I32)
-        magnitudes = builder.and_(builder.bitcast(x, _WORDS), _WORDS(0x7FFFFFFF))
+        sums = builder.fadd(x, shuffle(builder, x, x, [at ^ 1 for at in range(GROUP)]))
+        sums = builder.select(builder.trunc(values[5], ir.IntType(1)), sums, x)
+        sizes = (builder.and_(builder.bitcast(v, _WORDS), _WORDS(0x7FFFFFFF)) for v in (x, sums))
+        magnitudes = call(builder, f"llvm.umax.v{GROUP}i32", _WORDS, *sizes)
         largest = call(builder, f"llvm.vector.reduce.umax.v{GROUP}i32", I32, magnitudes)
         largest = call(builder, "llvm.umax.i32", I32, largest, I32(0x0C000000))  # 2**-103
         largest = builder.bitcast(largest, F32)
@@ -73,11 +79,11 @@ def _round_group(
         )
         return largest
 
-    return types.float32(*[types.int64] * 5), build
+    return types.float32(*[types.int64] * 6), build
 
 
 STAGE_GROUPS = arguments(
-    "x rows inputs order is_float remainders zero parts entry_bytes staged stride shares"
+    "x rows inputs order is_float remainders zero parts pairs entry_bytes staged stride shares"
 )
 
 
@@ -105,10 +111,10 @@ def stage(record: int, share: int, scratch: int) -> None:
                 floats(entry + SCALE, 1)[0] = 1
                 for i in range(GROUP):
                     floats(entry + VALUES, GROUP)[i] = floats(source, GROUP)[i]
-            elif _round_group(source, entry, remainders, zero, parts) > limit:
+            elif _round_group(source, entry, remainders, zero, parts, a.pairs) > limit:
                 entry, count[0] = start + FIRST_ENTRY + count[0] * size, count[0] + 1
                 words(entry + SUMS, 1)[0] = row * PANEL * 4
-                _round_group(remainders, entry, remainders, zero, parts)
+                _round_group(remainders, entry, remainders, zero, parts, a.pairs)
 
 
 LOOK_UP = arguments(

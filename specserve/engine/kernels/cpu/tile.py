@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from specserve.engine.kernels.cpu.intrinsics import F32, I8, I32, I64, call, inline
+from specserve.engine.kernels.cpu.intrinsics import F32, I8, I32, I64, call, cases, inline
 from specserve.engine.kernels.cpu.machine import CACHE_LINE, PANEL, TILE_ROWS
 
 BLOCK_STEPS = 256  # of one call, whose weights stay in the first-level cache
@@ -140,15 +140,8 @@ def tile_product(form: Float32) -> Any:
         typer, rows, steps, x, x_stride, panel, out, out_stride, ahead, ahead_step
     ):
         def build(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-            done = builder.append_basic_block()
-            switch = builder.switch(values[0], done)
-            for count in range(1, TILE_ROWS + 1):
-                case = builder.append_basic_block()
-                switch.add_case(I64(count), case)
-                builder.position_at_end(case)
+            for count in cases(builder, values[0], range(1, TILE_ROWS + 1)):
                 _build_loop(builder, form, count, values[1:])
-                builder.branch(done)
-            builder.position_at_end(done)
             return context.get_dummy_value()
 
         return types.void(*[types.int64] * 9), build
