@@ -1,4 +1,4 @@
-"""specserve beside llama.cpp, ik_llama.cpp and transformers, timed at the client.
+"""specserve beside llama.cpp, ik_llama.cpp, vLLM and transformers, timed at the client.
 
 Each scenario starts fresh servers. They take turns, prompt by prompt, so that a slow spell of the
 machine hits all alike.
@@ -31,21 +31,28 @@ def _ik(count, confidence):
     return f"-rtr --spec-type draft:n_max={count},p_min={confidence}"
 
 
-# The settings that each peer is tried with. The first has no draft.
-SETTINGS = {
+def _vllm(count, **method):
+    config = json.dumps({"num_speculative_tokens": count, **method}, separators=(",", ":"))
+    return f"--speculative-config {config}"
+
+
+# The settings that each peer is tried with.
+PLAIN = {"llama.cpp": ["--spec-type none"], "ik_llama.cpp": ["-rtr", ""], "vLLM": [""]}
+SPECULATIVE = {
     "llama.cpp": [
-        "--spec-type none",
         _llama_cpp(3, 0) + " --spec-draft-sampling probabilistic",
         _llama_cpp(7, 0.4),
         _llama_cpp(7, 0.5, "ngram-simple,draft-simple")
         + " --spec-ngram-simple-size-n 5 --spec-ngram-simple-size-m 7",
     ],
     "ik_llama.cpp": [
-        "-rtr",
-        "",
         _ik(3, 0),
         _ik(7, 0.5),
         "-rtr --spec-type ngram-simple:n_max=7,ngram_size_n=3,ngram_size_m=7",
+    ],
+    "vLLM": [
+        _vllm(3, method="draft_model", model=DEFAULT_DRAFT),
+        _vllm(5, method="ngram", prompt_lookup_min=3, prompt_lookup_max=5),
     ],
 }
 
@@ -74,13 +81,15 @@ class Comparison:
         self._arguments, self._results = arguments, results
         self._workload = Workload(arguments.questions)
         self._prompts = self._workload.reporting(arguments.per_category)
-        self._programs = {"llama.cpp": arguments.llama_cpp, "ik_llama.cpp": arguments.ik_llama_cpp}
+        programs = arguments.llama_cpp, arguments.ik_llama_cpp, arguments.vllm
+        self._programs = {peer: path for peer, path in zip(PLAIN, programs, strict=True) if path}
 
     def sweep(self):
         """Each peer's settings on the tuning questions, as multiples of its first."""
         prompts = [entry for entry in self._workload.tuning() if len(entry[1]) < 200][::3]
         speedups = {"greedy": {}, "sampled": {}}
-        for peer, candidates in SETTINGS.items():
+        for peer in self._programs:
+            candidates = PLAIN[peer] + SPECULATIVE[peer]
             with contextlib.ExitStack() as stack:
                 runners = {each: stack.enter_context(self._peer(peer, each)) for each in candidates}
                 for kind, options in (("greedy", GREEDY), ("sampled", SAMPLED)):
@@ -162,8 +171,8 @@ class Comparison:
         with contextlib.ExitStack() as stack:
             ours = systems.specserve("up", "--target", target, "--draft", DEFAULT_DRAFT)
             runners = {"specserve": stack.enter_context(ours)}
-            for peer, speedups in self._results["sweep"][kind or "greedy"].items():
-                plain = [each for each in speedups if "n_max" not in each.replace("-", "_")]
+            for peer in self._programs:
+                plain, speedups = PLAIN[peer], self._results["sweep"][kind or "greedy"][peer]
                 best = max(speedups, key=speedups.get)
                 chosen = [best, *plain[: speedups[best] < 1.3]] if kind else plain
                 for settings in dict.fromkeys(chosen):
@@ -172,6 +181,8 @@ class Comparison:
             yield runners
 
     def _peer(self, name, settings, **sizes):
+        if name == "vLLM":
+            return systems.vllm(self._programs[name], settings, **sizes)
         files = self._arguments.gguf, self._arguments.draft_gguf
         return systems.llama_server(self._programs[name], *files, settings, **sizes)
 
@@ -186,8 +197,9 @@ def main():
     scenarios = ["sweep", "greedy", "sampled", "clients", "long_context", "first_token"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--questions", type=Path, required=True, help="Spec-Bench's question.jsonl")
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="its llama-server")
-    parser.add_argument("--ik-llama-cpp", type=Path, required=True, help="its llama-server")
+    parser.add_argument("--llama-cpp", type=Path, help="its llama-server")
+    parser.add_argument("--ik-llama-cpp", type=Path, help="its llama-server")
+    parser.add_argument("--vllm", type=Path, help="its program; for the 16-bit target only")
     parser.add_argument("--gguf", type=Path, required=True, help="the default target")
     parser.add_argument("--draft-gguf", type=Path, required=True, help="the default draft")
     parser.add_argument("--target", help="what specserve loads, if not --gguf")
