@@ -21,7 +21,7 @@ demo: setup
 		"Write a Python function that merges two sorted lists, and explain it briefly."
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # Every dependency at the lowest version that pyproject.toml allows, but for torch: only 2.13 has a
 # small CPU build. Tests whose time goes into kernels or processes are left to `make test`.

@@ -79,7 +79,7 @@ def test_compact_weights_give_the_same_sums_to_the_bit(monkeypatch, alter, most_
     torch.manual_seed(0)
     ops, weight = open_device("cpu", 2), alter(torch.randn(320, 1100).bfloat16())
     matrix = ops.matrix(weight, None)
-    monkeypatch.setattr(matmul, "HAS_BYTE_LOOKUP")
+    monkeypatch.setattr(matmul, "HAS_BYTE_LOOKUP", False)
     whole = ops.matrix(weight, None)
     assert matrix.panels.nbytes <= most_bytes * whole.panels.nbytes
     # The identity reads out every weight by itself, however small.
@@ -213,6 +213,8 @@ def test_wide_heads_take_a_page_in_parts(triton_ops):
 )
 def test_the_kernels_of_other_processors(name, features):
     """Without AVX2, the source takes the path that it takes on ARM."""
+    if name == "haswell" and not (machine.HAS_AVX512 or machine.HAS_VNNI):
+        pytest.skip("these are this processor's own kernels")
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     chosen = "cpu or overflow or narrow or (any_history and odd)"
     command = [
