@@ -27,8 +27,8 @@ test: setup
 # small CPU build. Tests whose time goes into kernels or processes are left to `make test`.
 test-lowest: $(LOWEST)/installed
 	NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST)/kernels $(LOWEST)/bin/pytest -p no:cacheprovider \
-		$(foreach name,batches clients generate grammars http loader models reasoning security \
-		services versions,$(shell find tests -name test_$(name).py)) \
+		$(foreach name,clients grammars http loader models security,\
+		$(shell find tests -name test_$(name).py)) \
 		-k 'not (any_history or _cache or triton)'
 
 $(LOWEST)/installed: pyproject.toml

@@ -1,6 +1,9 @@
 import functools
 import os
 
+# Tests share the cores, and torch's idle threads would spin on them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 

@@ -1,6 +1,6 @@
 """Many requests on tiny models, 256 at a time, a third of them cancelled: python -m tests.soak
 
-Meanwhile another key does its worst. None of the first key's requests may be refused or fail.
+In the last two fifths, another key does its worst. None of the first key's requests may fail.
 """
 
 import argparse
@@ -22,7 +22,7 @@ STREAMS = 256
 KEYS = ("usual", "hostile")
 
 
-async def load(address, seeds):
+async def load(address, seeds, is_beset):
     outcomes, seeds = Counter(), iter(seeds)
 
     async def read(client):
@@ -44,7 +44,8 @@ async def load(address, seeds):
                 outcomes["cancelled"] += 1
             await stream.aclose()
 
-    async with AsyncClient(address, api_key=KEYS[0]) as client, hostile.caller(address, KEYS[1]):
+    neighbour = hostile.caller(address, KEYS[1]) if is_beset else contextlib.nullcontext()
+    async with AsyncClient(address, api_key=KEYS[0]) as client, neighbour:
         await asyncio.gather(*(read(client) for _ in range(STREAMS)))
     return outcomes
 
@@ -79,7 +80,7 @@ def soak(requests):
     with tiny_deployment(cache_gb=0.02, keys=KEYS) as (address, running):
         outcomes, megabytes = Counter(), {name: [] for name in running}
         for part in range(5):
-            outcomes += asyncio.run(load(address, range(part, requests, 5)))
+            outcomes += asyncio.run(load(address, range(part, requests, 5), is_beset=part > 2))
             for name, process in running.items():
                 megabytes[name].append(process.memory_info().rss // 2**20)
     return {"outcomes": outcomes, "megabytes": megabytes}

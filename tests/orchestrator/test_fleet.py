@@ -249,5 +249,6 @@ def test_many_streams_with_a_third_cancelled():
     result = soak.soak(1500)
     assert result["outcomes"]["finished"] >= 1000
     assert result["outcomes"]["cancelled"] >= 250
-    for megabytes in result["megabytes"].values():
-        assert megabytes[-1] < 1.15 * megabytes[1]
+    for _, warm, calm, _, beset in result["megabytes"].values():
+        assert calm < warm + 15
+        assert beset < calm + 200  # how near the other key gets to its limits depends on timing

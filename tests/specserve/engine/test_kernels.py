@@ -17,10 +17,13 @@ from specserve.engine.kernels.step import Shape, Step
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 
+def is_interpreted(ops):
+    return type(ops).__name__ == "CudaOps" and ops.device.type == "cpu"
+
+
 @pytest.fixture(params=TOLERANCES, ids=str)
 def dtype(request, each_ops):
-    is_interpreted = type(each_ops).__name__ == "CudaOps" and each_ops.device.type == "cpu"
-    if is_interpreted and request.param == torch.bfloat16:
+    if is_interpreted(each_ops) and request.param == torch.bfloat16:
         pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
     torch.manual_seed(0)
     return request.param
@@ -162,6 +165,8 @@ def step_of(ops, spans):
 @pytest.mark.parametrize("features", ["plain", "rotary norms", "window cap", "slopes window"])
 def test_attention_over_prompts_and_trees(each_ops, dtype, features):
     ops, device, rng = each_ops, each_ops.device, random.Random(0)
+    if is_interpreted(ops) and (dtype == torch.float16) != (features == "rotary norms"):
+        pytest.skip("interpreting is slow, so each feature gets one type")
     heads, kv_heads, dim = (5, 1, 24) if "rotary" in features else (2, 2, 16)
     angles = torch.rand(400, dim // 2, device=device) * 6
     spec = Attention(
