@@ -2,17 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTO_OUT ?= .
 
-LOWEST := .venv-lowest
 WHEELS := .gpu-wheels
 GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: setup demo test test-lowest lint protos examples gpu-stage gpu-check
+.PHONY: setup demo test lint protos examples gpu-stage gpu-check
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -22,21 +20,6 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
-
-# Every dependency at the lowest version that pyproject.toml allows, but for torch: only 2.13 has a
-# small CPU build. Tests whose time goes into kernels or processes are left to `make test`.
-test-lowest: $(LOWEST)/installed
-	NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST)/kernels $(LOWEST)/bin/pytest -p no:cacheprovider \
-		$(foreach name,clients grammars http loader models security,\
-		$(shell find tests -name test_$(name).py)) \
-		-k 'not (any_history or _cache or triton)'
-
-$(LOWEST)/installed: pyproject.toml
-	$(PYTHON) -m venv --clear $(LOWEST)
-	sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml \
-		| grep -v ^torch > $(LOWEST)/pins.txt
-	$(LOWEST)/bin/pip install --quiet torch==2.13.0 --constraint $(LOWEST)/pins.txt --editable '.[dev]'
-	touch $@
 
 lint: setup
 	$(BIN)/ruff check .

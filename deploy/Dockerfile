@@ -2,7 +2,7 @@
 #   docker build -f deploy/Dockerfile --target orchestrator -t specserve:orchestrator .
 # and likewise with cpu and cuda, which run a draft or a target.
 
-FROM python:3.12-slim AS base
+FROM python:3.15-slim AS base
 # Models and compiled kernels are kept under HOME. Mount a volume there.
 ENV HOME=/cache NUMBA_CACHE_DIR=/cache/numba PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 RUN useradd --uid 10001 --home-dir /cache --create-home specserve

@@ -14,11 +14,11 @@ case "${1:-}" in
     pip install --no-deps .
     ;;
   cpu)
-    pip install --index-url "${TORCH_INDEX:-https://download.pytorch.org/whl/cpu}" torch==2.13.0
+    pip install --index-url "${TORCH_INDEX:-https://download.pytorch.org/whl/cpu}" 'torch==2.16.*'
     pip install .
     ;;
   cuda)
-    pip install 'torch==2.14.*' .
+    pip install 'torch==2.16.*' .
     ;;
   *)
     echo "usage: $0 orchestrator|cpu|cuda" >&2

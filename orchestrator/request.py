@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from orchestrator.fleet.served_model import ServedModel
 from orchestrator.text.prompt import read_prompt
@@ -15,7 +15,6 @@ from specserve.protocol import limits
 from specserve.protocol.decoding import Decoding, check_count, check_token_ids, read_decoding
 from specserve.rpc.priority import step_back
 
-T = TypeVar("T")
 _SMALL_GRAMMARS, _LARGE_GRAMMARS = 4, 2  # that compile at a time
 _LARGE_GRAMMAR_BYTES = 2**15
 _QUICK_BYTES = 4096  # a request this small is read faster than a thread could be woken
@@ -33,7 +32,7 @@ class Request:
     decoding_message: v1.Decoding
 
 
-async def off_loop_if_large(size: float, work: Callable[..., T], *arguments: Any) -> T:
+async def off_loop_if_large[T](size: float, work: Callable[..., T], *arguments: Any) -> T:
     """Keep other requests' rounds going while a large one is read."""
     return work(*arguments) if size < _QUICK_BYTES else await asyncio.to_thread(work, *arguments)
 

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
@@ -13,7 +13,6 @@ from specserve.errors import SpecserveError
 from specserve_cli.display import harmless
 from specserve_cli.prompts import Prompt
 
-T = TypeVar("T")
 Composer = Callable[[Prompt], dict[str, Any]]
 
 
@@ -31,7 +30,7 @@ def composer(client: Client, defaults: dict[str, Any], is_raw: bool = False) -> 
     )
 
 
-def run_prompts(
+def run_prompts[T](
     prompts: Sequence[Prompt], run: Callable[[Prompt], T], concurrency: int, title: str
 ) -> Iterator[tuple[Prompt, T | SpecserveError]]:
     """A prompt that fails is reported by its line, and the others go on."""

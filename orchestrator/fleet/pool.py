@@ -7,11 +7,10 @@ import re
 import socket
 import time
 from collections.abc import Sequence
-from typing import Generic
 
 from orchestrator.fleet.link import Credentials
 from orchestrator.fleet.prefixes import name_prefixes
-from orchestrator.fleet.replica import Admit, M, Replica
+from orchestrator.fleet.replica import Admit, Replica
 from specserve.errors import SetupError
 from specserve.rpc.channel import join_address
 
@@ -21,7 +20,7 @@ _REMEMBER_SECONDS = 300.0  # an address that has gone: a pod that restarts leave
 _TOKENS_PER_REQUEST = 512  # of cached prefix, that outweigh one more request on a replica
 
 
-def choose(candidates: Sequence[Replica[M]], tokens: list[int], scope: bytes) -> Replica[M]:
+def choose[M](candidates: Sequence[Replica[M]], tokens: list[int], scope: bytes) -> Replica[M]:
     """A lightly loaded replica. A cached prefix outweighs at most two requests of load."""
     prefixes = name_prefixes(tokens, scope)
 
@@ -43,7 +42,7 @@ def _read_name(name: str) -> str:
     return plain
 
 
-class Pool(Generic[M]):
+class Pool[M]:
     def __init__(
         self, service: str, names: Sequence[str], credentials: Credentials, admit: Admit[M]
     ) -> None:

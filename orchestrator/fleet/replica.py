@@ -6,7 +6,7 @@ import logging
 import re
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from orchestrator.fleet.link import Credentials, Health, Link
 from orchestrator.fleet.prefixes import RecentPrefixes
@@ -21,16 +21,16 @@ from specserve.errors import (
 from specserve.rpc.logs import startup
 
 log = logging.getLogger(__name__)
-M = TypeVar("M")
 _RETRY_SECONDS = 0.1
 _MOST_COMPLAINTS = 8
 # How gRPC tells of a server that has not started, or is still loading its model.
 _NOT_UP = re.compile(r"refused|no such file|timed out|timeout|deadline", re.IGNORECASE)
 
-Admit = Callable[[v1.ModelInfoResponse], Awaitable[M]]  # raises SetupError to keep a replica out
+# It raises SetupError to keep a replica out.
+type Admit[M] = Callable[[v1.ModelInfoResponse], Awaitable[M]]
 
 
-class Replica(Generic[M]):
+class Replica[M]:
     def __init__(self, service: str, address: str, name: str, credentials: Credentials) -> None:
         self.service, self.address = service, address
         self.link = Link(service, address, name, credentials)

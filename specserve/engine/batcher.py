@@ -13,14 +13,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from specserve.engine.job import Call, Job
 from specserve.engine.sessions import Sessions
 from specserve.errors import SpecserveError
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 _TICK_SECONDS = 0.2  # how often it looks for expired sessions
 _RETRY_SECONDS = 0.005  # before it says that all must wait, or the caller would ask in a tight loop
 
@@ -31,7 +30,7 @@ class Turn:
     def __init__(self) -> None:
         self.lock = threading.Lock()
 
-    def wait(self, result: Callable[[], T]) -> T:
+    def wait[T](self, result: Callable[[], T]) -> T:
         self.lock.release()
         try:
             return result()

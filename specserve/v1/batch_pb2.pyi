@@ -47,7 +47,7 @@ class Opening(_message.Message):
     vocab_size: int
     is_planned: bool
     skipped: int
-    def __init__(self, entry: _Optional[int] = ..., decoding: _Optional[_Union[_common_pb2.Decoding, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., tenant: _Optional[bytes] = ..., request_id: _Optional[str] = ..., logprobs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., is_planned: bool = ..., skipped: _Optional[int] = ...) -> None: ...
+    def __init__(self, entry: _Optional[int] = ..., decoding: _Optional[_Union[_common_pb2.Decoding, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., tenant: _Optional[bytes] = ..., request_id: _Optional[str] = ..., logprobs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., is_planned: _Optional[bool] = ..., skipped: _Optional[int] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("id", "deferred", "failures", "total_ms", "passes")

@@ -5,7 +5,7 @@ import warnings
 
 from specserve.v1 import batch_pb2 as specserve_dot_v1_dot_batch__pb2
 
-GRPC_GENERATED_VERSION = '1.76.0'
+GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -25,7 +25,7 @@ if _version_not_supported:
     )
 
 
-class BatchDraftStub(object):
+class BatchDraftStub:
     """Propose for many sessions at once. A draft offers this by answering for its name in the health
     service. One that does not is sent a Propose for each session, to the same effect.
     """
@@ -43,7 +43,7 @@ class BatchDraftStub(object):
                 _registered_method=True)
 
 
-class BatchDraftServicer(object):
+class BatchDraftServicer:
     """Propose for many sessions at once. A draft offers this by answering for its name in the health
     service. One that does not is sent a Propose for each session, to the same effect.
     """
@@ -71,7 +71,7 @@ def add_BatchDraftServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class BatchDraft(object):
+class BatchDraft:
     """Propose for many sessions at once. A draft offers this by answering for its name in the health
     service. One that does not is sent a Propose for each session, to the same effect.
     """
@@ -104,7 +104,7 @@ class BatchDraft(object):
             _registered_method=True)
 
 
-class BatchTargetStub(object):
+class BatchTargetStub:
     """The same for Verify.
     """
 
@@ -121,7 +121,7 @@ class BatchTargetStub(object):
                 _registered_method=True)
 
 
-class BatchTargetServicer(object):
+class BatchTargetServicer:
     """The same for Verify.
     """
 
@@ -148,7 +148,7 @@ def add_BatchTargetServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class BatchTarget(object):
+class BatchTarget:
     """The same for Verify.
     """
 

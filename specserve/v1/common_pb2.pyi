@@ -123,7 +123,7 @@ class ModelInfoRequest(_message.Message):
     __slots__ = ("include_tokenizer",)
     INCLUDE_TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     include_tokenizer: bool
-    def __init__(self, include_tokenizer: bool = ...) -> None: ...
+    def __init__(self, include_tokenizer: _Optional[bool] = ...) -> None: ...
 
 class ModelInfoResponse(_message.Message):
     __slots__ = ("model", "fingerprint", "vocab_size", "context_length", "eos_token_ids", "tokenizer", "device", "dtype", "sessions", "cache_tokens_used", "cache_tokens", "hardware_id", "default_sampling")

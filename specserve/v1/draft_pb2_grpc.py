@@ -6,7 +6,7 @@ import warnings
 from specserve.v1 import common_pb2 as specserve_dot_v1_dot_common__pb2
 from specserve.v1 import draft_pb2 as specserve_dot_v1_dot_draft__pb2
 
-GRPC_GENERATED_VERSION = '1.76.0'
+GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -26,7 +26,7 @@ if _version_not_supported:
     )
 
 
-class DraftStub(object):
+class DraftStub:
     """Proposes what the target will say. It affects speed, never the output.
 
     A draft of your own needs only Propose and Info: see examples/draft.
@@ -55,7 +55,7 @@ class DraftStub(object):
                 _registered_method=True)
 
 
-class DraftServicer(object):
+class DraftServicer:
     """Proposes what the target will say. It affects speed, never the output.
 
     A draft of your own needs only Propose and Info: see examples/draft.
@@ -108,7 +108,7 @@ def add_DraftServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Draft(object):
+class Draft:
     """Proposes what the target will say. It affects speed, never the output.
 
     A draft of your own needs only Propose and Info: see examples/draft.

@@ -55,7 +55,7 @@ class GenerateRequest(_message.Message):
     chat_template_kwargs: str
     cache_salt: str
     model: str
-    def __init__(self, prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., rule: _Optional[str] = ..., gamma: _Optional[int] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., constraint: _Optional[_Union[_common_pb2.Constraint, _Mapping]] = ..., trace: bool = ..., chat_template_kwargs: _Optional[str] = ..., cache_salt: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., logprobs: _Optional[int] = ..., rule: _Optional[str] = ..., gamma: _Optional[int] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., constraint: _Optional[_Union[_common_pb2.Constraint, _Mapping]] = ..., trace: _Optional[bool] = ..., chat_template_kwargs: _Optional[str] = ..., cache_salt: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "content", "name", "reasoning_content")
@@ -119,7 +119,7 @@ class TokenLogprob(_message.Message):
     top: _containers.RepeatedCompositeFieldContainer[TokenLogprob]
     text_offset: int
     is_special: bool
-    def __init__(self, token_id: _Optional[int] = ..., token_bytes: _Optional[bytes] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., text_offset: _Optional[int] = ..., is_special: bool = ...) -> None: ...
+    def __init__(self, token_id: _Optional[int] = ..., token_bytes: _Optional[bytes] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., text_offset: _Optional[int] = ..., is_special: _Optional[bool] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("text", "rejected", "reasoning_content")
@@ -191,7 +191,7 @@ class InfoResponse(_message.Message):
     draft_replicas: int
     version: str
     models: _containers.RepeatedCompositeFieldContainer[Model]
-    def __init__(self, target_model: _Optional[str] = ..., draft_model: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., has_chat_template: bool = ..., target_replicas: _Optional[int] = ..., draft_replicas: _Optional[int] = ..., version: _Optional[str] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
+    def __init__(self, target_model: _Optional[str] = ..., draft_model: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., has_chat_template: _Optional[bool] = ..., target_replicas: _Optional[int] = ..., draft_replicas: _Optional[int] = ..., version: _Optional[str] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("name", "system_fingerprint", "context_length", "has_chat_template", "default_sampling", "target_replicas", "draft_replicas")
@@ -209,4 +209,4 @@ class Model(_message.Message):
     default_sampling: _common_pb2.Sampling
     target_replicas: int
     draft_replicas: int
-    def __init__(self, name: _Optional[str] = ..., system_fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., has_chat_template: bool = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., target_replicas: _Optional[int] = ..., draft_replicas: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., system_fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., has_chat_template: _Optional[bool] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., target_replicas: _Optional[int] = ..., draft_replicas: _Optional[int] = ...) -> None: ...

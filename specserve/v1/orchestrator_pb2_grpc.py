@@ -5,7 +5,7 @@ import warnings
 
 from specserve.v1 import orchestrator_pb2 as specserve_dot_v1_dot_orchestrator__pb2
 
-GRPC_GENERATED_VERSION = '1.76.0'
+GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -25,7 +25,7 @@ if _version_not_supported:
     )
 
 
-class OrchestratorStub(object):
+class OrchestratorStub:
     """Generates text that follows the target model's distribution exactly.
     """
 
@@ -52,7 +52,7 @@ class OrchestratorStub(object):
                 _registered_method=True)
 
 
-class OrchestratorServicer(object):
+class OrchestratorServicer:
     """Generates text that follows the target model's distribution exactly.
     """
 
@@ -104,7 +104,7 @@ def add_OrchestratorServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Orchestrator(object):
+class Orchestrator:
     """Generates text that follows the target model's distribution exactly.
     """
 

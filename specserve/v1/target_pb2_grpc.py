@@ -6,7 +6,7 @@ import warnings
 from specserve.v1 import common_pb2 as specserve_dot_v1_dot_common__pb2
 from specserve.v1 import target_pb2 as specserve_dot_v1_dot_target__pb2
 
-GRPC_GENERATED_VERSION = '1.76.0'
+GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -26,7 +26,7 @@ if _version_not_supported:
     )
 
 
-class TargetStub(object):
+class TargetStub:
     """Runs the model whose output the user gets.
     """
 
@@ -58,7 +58,7 @@ class TargetStub(object):
                 _registered_method=True)
 
 
-class TargetServicer(object):
+class TargetServicer:
     """Runs the model whose output the user gets.
     """
 
@@ -121,7 +121,7 @@ def add_TargetServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Target(object):
+class Target:
     """Runs the model whose output the user gets.
     """
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
@@ -25,7 +25,6 @@ from specserve.errors import InvalidRequest, SpecserveError, Unavailable
 from specserve.responses import join_responses
 from specserve.rpc.security import Access
 
-G = TypeVar("G", bound=Generation)
 _PLAYGROUND = Path(__file__).parents[1] / "playground"
 _ONLY_OUR_FILES = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
@@ -104,7 +103,9 @@ async def _nobody_listens(request: Request, error: Exception) -> Response:
     return Response(status_code=499)
 
 
-async def _read(request: Request, kind: type[G]) -> tuple[G, list[v1.GenerateRequest]]:
+async def _read[G: Generation](
+    request: Request, kind: type[G]
+) -> tuple[G, list[v1.GenerateRequest]]:
     def parse(data: bytes) -> tuple[G, list[v1.GenerateRequest]]:
         body = kind.read(data)
         return body, body.requests()

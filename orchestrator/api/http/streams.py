@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
@@ -13,10 +13,10 @@ from starlette.types import Receive, Scope, Send
 from orchestrator.api.http.guards import describe
 from specserve.errors import SpecserveError
 
-T = TypeVar("T")
 
-
-async def merge(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[tuple[int, T], None]:
+async def merge[T](
+    streams: Sequence[AsyncGenerator[T, None]],
+) -> AsyncGenerator[tuple[int, T], None]:
     """Items as they come, each with the index of its stream. The first error ends them all."""
     pending = {asyncio.ensure_future(anext(s, None)): index for index, s in enumerate(streams)}
     try:
@@ -35,7 +35,7 @@ async def merge(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[tu
             await stream.aclose()
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+async def while_connected[T](receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     task, hang_up = asyncio.create_task(work), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
