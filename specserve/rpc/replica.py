@@ -1,10 +1,12 @@
 """The life of a draft or target process."""
 
+import threading
 from collections.abc import Callable
 from typing import Protocol
 
 from google.protobuf.descriptor import ServiceDescriptor
 from prometheus_client import CollectorRegistry
+from tqdm import tqdm
 
 from specserve.rpc.server import Listening, Server, termination, tune_interpreter
 
@@ -21,6 +23,7 @@ async def run_replica(
     listening: Listening,
     build: Callable[[CollectorRegistry], ReplicaService],
 ) -> None:
+    tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which a quick exit would leak
     server = Server(descriptor, listening, key_flag="--service-token")
     service = build(server.registry)
     tune_interpreter()

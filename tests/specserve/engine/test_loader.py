@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import shutil
 import subprocess
 import sys
@@ -210,7 +209,7 @@ def test_bin_weights_load_but_run_no_code(model, ops, copy):
         def __reduce__(self):
             return os.mkdir, (str(copy / "made"),)
 
-    (copy / "pytorch_model.bin").write_bytes(pickle.dumps(MakesAFolder(), protocol=2))
+    torch.save(MakesAFolder(), copy / "pytorch_model.bin")
     with pytest.raises(SetupError, match="Weights only load failed"):
         open_runner(str(copy), ops)
     assert not (copy / "made").exists()
