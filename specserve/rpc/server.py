@@ -1,6 +1,7 @@
 """A gRPC server with health, reflection, metrics and a graceful end."""
 
 import asyncio
+import atexit
 import gc
 import logging
 import signal
@@ -127,6 +128,7 @@ async def wait_while(is_busy: Callable[[], object], seconds: float) -> None:
 def tune_interpreter() -> None:
     """Once loaded, so that Python's own pauses stay out of the rounds."""
     gc.freeze()  # or it would walk every library in mid-round
+    atexit.register(gc.unfreeze)  # or Triton would report what is frozen as leaked
     gc.set_threshold(20_000)
     sys.setswitchinterval(0.0005)  # a round takes the GIL often, from a thread that reads a schema
 

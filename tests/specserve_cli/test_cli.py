@@ -282,6 +282,17 @@ def test_sigterm_lets_a_stream_finish(model):
         assert up.process.returncode == 0
 
 
+def test_a_target_by_itself_stops_quietly(model):
+    with Processes() as processes:
+        port = free_port()
+        flags = ("--model", model(), "--port", port, "--log-level", "warning")
+        target = processes.start("target", *flags, **PIPES)
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+            v1.TargetStub(channel).Info(v1.ModelInfoRequest(), wait_for_ready=True, timeout=120)
+        target.terminate()
+        assert (*target.communicate(), target.returncode) == ("", "", 0)
+
+
 def test_every_server_flag_has_a_variable():
     for name in ("up", "target", "draft", "orchestrator"):
         for option in main.specserve.commands[name].params:
