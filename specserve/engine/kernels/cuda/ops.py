@@ -228,7 +228,7 @@ class CudaOps:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         with torch.cuda.device_of(arguments[0]):  # Triton launches on the current device
-            kernel[grid](*arguments, **constants)
+            kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # its default changes
 
     def _scratch(
         self, name: str, beside: Tensor, size: int, dtype: torch.dtype = torch.float32
