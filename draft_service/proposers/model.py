@@ -65,11 +65,14 @@ class ModelProposer(Engine):
         return q
 
     def _step(self, job: Job, tables: Tables, spans: Spans, count: int) -> Samples | None:
-        passes = len(job.passes)
+        passes, started = len(job.passes), time.perf_counter()
         if samples := self.run(job, spans, count):
             growth.expand(tables, job.slots[spans.entries], spans.outputs, *samples[:3])
-            for _, report in job.passes[passes:]:
-                self.costs.observe(report)
+            reports = [report for _, report in job.passes[passes:]]
+            if not any(report.prefill_rows for report in reports):
+                # By the clock: a GPU's own time leaves out the host's, which the caller waits for.
+                ms = (time.perf_counter() - started) * 1000
+                self.costs.observe(sum(report.rows for report in reports), ms)
         return samples
 
     def _choose(self, job: Job, tables: Tables, budgets: list[Budget]) -> bool:

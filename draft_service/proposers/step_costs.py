@@ -1,7 +1,5 @@
 """Learns what a step of the draft model costs: a fixed time, and a time for each row."""
 
-from specserve import v1
-
 
 class StepCosts:
     def __init__(self, cheap_rows: int) -> None:
@@ -12,10 +10,7 @@ class StepCosts:
     def ms(self, rows: int) -> float:
         return self._fixed_ms + self.row_ms * rows
 
-    def observe(self, report: v1.Pass) -> None:
-        if report.prefill_rows:
-            return
-        ms, rows = report.model_ms + report.sampling_ms, report.rows
+    def observe(self, rows: int, ms: float) -> None:
         if not self.row_ms or ms < self.ms(rows) / 2:  # the first steps also touch memory
             self.row_ms = ms / (self._cheap_rows + rows)
             self._fixed_ms = self.row_ms * self._cheap_rows

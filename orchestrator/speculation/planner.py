@@ -20,6 +20,7 @@ from specserve.protocol.limits import MAX_TREE_NODES
 _ALLOWANCE, _EXPLORING = 0.03, 0.01  # shares of the time: while it wins, and while it loses
 _IN_STEP = 0.8  # of what a batch gains on average, that its slowest request gains too
 _UNSEEN_WAIT = 1.3  # the target's own host and the writes to clients add to the wait
+_HOST_NODE_MS = 0.012  # what a node costs the three hosts, which a GPU's own time leaves out
 _MOST_SAVED_MS = 10_000.0
 _MEMORY, _PRIOR_ROUNDS = 0.98, 3.0
 _PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
@@ -142,9 +143,9 @@ class Planner:
             return None
 
         rate = max(1.0, record.speedup) * load / plain_ms
-        prices = (extra_ms[: sizes[-1] + 1] * rate).tolist()
+        prices = ((extra_ms + _HOST_NODE_MS * nodes[1:])[: sizes[-1] + 1] * rate).tolist()
         return Plan(
-            v1.Prices(nodes=prices, millisecond=rate / (4 if drafted.is_hidden else 1)),
+            v1.Prices(nodes=prices, millisecond=rate / (2 if drafted.is_hidden else 1)),
             likely,
             can_wait=bool(can_wait),
             left_ms=left_ms,

@@ -40,6 +40,12 @@ def test_planning_beats_the_best_fixed_gamma_alone_and_nears_it_under_load(machi
         assert Simulation(machine, noise=noise).speedup(**work) > margin * best_fixed
 
 
+def test_a_crowd_gets_small_trees_even_where_rows_are_free_to_the_device():
+    simulation = Simulation(Machine(lambda rows: 10, 1.2, 0, 0.5, is_shared=False))
+    assert simulation.speedup(load=32, length=300) > 1.5
+    assert statistics.mean(simulation.sizes[-2000:-500]) < 10
+
+
 def test_proposals_fill_a_step_of_the_cost():
     simulation = Simulation(STEPPED)
     simulation.speedup()
