@@ -14,6 +14,7 @@ from queue import SimpleQueue
 import psutil
 
 from specserve.client import Client
+from specserve.engine.kernels.cpu.machine import HAS_BF16_DOT
 from specserve_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
 from specserve_cli.measure import time_request, time_stream
 from tests.support.processes import free_port
@@ -126,6 +127,8 @@ def vllm(program, settings, slots=1, context=2048):
     command += [program, "serve", DEFAULT_TARGET, "--host", "127.0.0.1", "--port", port]
     command += ["--max-model-len", context, "--max-num-seqs", slots]
     command += ["--kv-cache-memory-bytes", 2**31, *settings.split()]
+    if not HAS_BF16_DOT:  # it then has no kernel for bfloat16, and never finishes warming up
+        command += ["--dtype", "float32", "--max-num-batched-tokens", 512]
 
     def run(prompt, **options):
         body = {"prompt": prompt, "stream": True, "return_token_ids": True, **options}
