@@ -15,13 +15,12 @@ from specserve.engine.service import BatchService, trial_batch
 from specserve.errors import InvalidRequest, require
 from specserve.protocol import limits, proposals
 from specserve.protocol.decoding import COUPLED, check_count
-from specserve.protocol.proposals import DISTRIBUTION
 
 
 class DraftService(BatchService):
     def __init__(self, proposer: Proposer, session_ttl: float, registry: CollectorRegistry) -> None:
         self.proposer, self.tables = proposer, open_tables(proposer.sessions)
-        super().__init__(proposer, session_ttl, registry)
+        super().__init__(proposer, "draft", session_ttl, registry)
         trial = v1.ProposeBatchRequest(batch=trial_batch(COUPLED), gammas=[1])
         trial.pending.proposal.CopyFrom(v1.Proposal(tokens=[0], parents=[proposals.ROOT]))
         self.warm_up(trial)
@@ -101,7 +100,11 @@ class DraftService(BatchService):
         out.probabilities.extend(chances.tolist())
         if survey(self.sessions.records, slots)[1]:
             is_coupled = self.sessions.records["is_coupled"][slots]
-            drawn_from = _certain(tokens, sizes) if q is None else q[call.entries]
+            drawn_from = (
+                np.split(proposals.certain(tokens), sizes.cumsum()[:-1])
+                if q is None
+                else q[call.entries]
+            )
             entries = zip(drawn_from, counts, is_coupled.tolist(), strict=True)
             out.distributions.extend(b"" if none else own[:n].tobytes() for own, n, none in entries)
         job.report(call, response.outcome)
@@ -114,10 +117,3 @@ def _budget(call: Call) -> Budget:
     ms = request.pending.budget_ms if drafts_ahead else request.budget_ms or math.inf
     prices, deadline = np.array(request.prices.nodes[:]), call.arrived + ms / 1000
     return Budget(call.entries, prices, request.prices.millisecond, deadline, drafts_ahead)
-
-
-def _certain(tokens: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-    """For each entry, a q that is all on one token, for each of its nodes."""
-    q = np.zeros(len(tokens), DISTRIBUTION)
-    q["tokens"][:, 0], q["q"][:, 0] = tokens, 1
-    return np.split(q, sizes.cumsum()[:-1])

@@ -40,6 +40,7 @@ class OrchestratorSettings:
     target_wait: float = 30
     draft_wait: float = 0  # seconds after the first target, before reporting ready without one
     share_anonymous_cache: bool = False
+    allowed_origins: Sequence[str] = ()
     trace_file: Path | None = None
 
 
@@ -62,7 +63,9 @@ class Orchestrator:
         self.http: HttpServer | None = None
         if settings.http_port is not None:
             host, access = listening.host, listening.access
-            app = build_app(self.service, lambda: self.is_ready, access, is_local)
+            app = build_app(
+                self.service, lambda: self.is_ready, access, is_local, settings.allowed_origins
+            )
             self.http = HttpServer(app, host, settings.http_port, access.tls)
 
     async def start(self) -> None:
@@ -96,6 +99,7 @@ class Orchestrator:
         if self.http:
             await self.http.stop()
         self._trace.close()
+        await asyncio.to_thread(self.service.tracer.close)
 
     def _awaits_draft(self) -> bool:
         """Only at first, and not for long: a draft that never comes must cost only speed."""

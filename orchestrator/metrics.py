@@ -53,6 +53,9 @@ class Metrics:
         self.requests = counter("requests", "Requests ended", "outcome")
         self.failovers = counter("failovers", "Requests that a replica failed", "service")
         self.resends = counter("resends", "Sequences sent again to a replica that had lost them")
+        self._http_responses = counter("http_responses", "HTTP responses begun", "status")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests")
+        self._cached_tokens = counter("cached_tokens", "Those that the prefix cache had")
         self._rounds = _Rounds()
         registry.register(self._rounds)
         self._first_token = histogram("first_token_seconds", "Time to the first token", SECONDS)
@@ -65,7 +68,14 @@ class Metrics:
     def count_round(self, proposal: Proposal, kept: int, tokens: int) -> None:
         self._rounds.tally[len(proposal.tokens), proposal.depth(), kept, tokens] += 1
 
-    def count_timings(self, timings: v1.Timings) -> None:
-        self._first_token.observe(timings.first_token_ms / 1000)
+    def count_http(self, status: int) -> None:
+        self._http_responses.labels(int(status)).inc()
+
+    def count_ending(self, last: v1.GenerateResponse) -> None:
+        usage, timings = last.usage, last.timings
+        self._prompt_tokens.inc(usage.prompt_tokens)
+        self._cached_tokens.inc(usage.cached_tokens)
+        if usage.completion_tokens:
+            self._first_token.observe(timings.first_token_ms / 1000)
         if timings.tokens_per_second:
             self._per_token.observe(1 / timings.tokens_per_second)

@@ -2,17 +2,24 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.fleet.served_model import ServedModel
-from orchestrator.text.prompt import read_prompt
+from orchestrator.text.prompt import read_prediction, read_prompt
+from orchestrator.text.tools import read_calls
 from specserve import v1
 from specserve.errors import require
 from specserve.protocol import limits
-from specserve.protocol.decoding import Decoding, check_count, check_token_ids, read_decoding
+from specserve.protocol.decoding import (
+    Decoding,
+    check_count,
+    check_token_ids,
+    constraint_key,
+    read_decoding,
+)
 from specserve.rpc.priority import step_back
 
 _SMALL_GRAMMARS, _LARGE_GRAMMARS = 4, 2  # that compile at a time
@@ -30,6 +37,12 @@ class Request:
     trace: bool
     decoding: Decoding
     decoding_message: v1.Decoding
+    prediction: Sequence[int] = ()
+    calls: v1.Calls | None = None  # that the answer may have
+    # For the model to choose freely until it opens a call. From there on, this holds.
+    constraint_once_opened: v1.Constraint | None = None
+    skips_special_tokens: bool = True
+    includes_stop: bool = False
 
 
 async def off_loop_if_large[T](size: float, work: Callable[..., T], *arguments: Any) -> T:
@@ -45,17 +58,21 @@ class RequestReader:
         self._large_grammars = ThreadPoolExecutor(_LARGE_GRAMMARS, "grammars", step_back)
 
     async def read(self, message: v1.GenerateRequest, model: ServedModel) -> Request:
-        _check_limits(message)  # at once, so that what is too large does not wait in memory
+        check_limits(message)  # at once, so that what is too large does not wait in memory
         prompt, thinking = await off_loop_if_large(message.ByteSize(), read_prompt, message, model)
-        if not (size := message.constraint.ByteSize()):
-            return _read(message, model, prompt, thinking)
+        size = message.constraint.ByteSize() + sum(tool.ByteSize() for tool in message.tools)
+        if not size:
+            work = (_read, message, model, prompt, thinking)
+            return await off_loop_if_large(len(message.prediction), *work)
         threads = self._small_grammars if size < _LARGE_GRAMMAR_BYTES else self._large_grammars
         run = asyncio.get_running_loop().run_in_executor
         return await run(threads, _read, message, model, prompt, thinking)
 
 
-def _check_limits(message: v1.GenerateRequest) -> None:
+def check_limits(message: v1.GenerateRequest) -> None:
     check_count("messages", message.messages, limits.MAX_MESSAGES)
+    check_count("tools", message.tools, limits.MAX_TOOLS)
+    check_count("allowed_tools", message.allowed_tools, limits.MAX_TOOLS)
     check_count("logit_bias", message.sampling.logit_bias, limits.MAX_LOGIT_BIASES)
     check_count("stop_token_ids", message.stop_token_ids, limits.MAX_STOP_TOKENS)
     check_count("stop", message.stop, limits.MAX_STOP_STRINGS)
@@ -68,11 +85,14 @@ def _check_limits(message: v1.GenerateRequest) -> None:
         ("cache_salt", limits.MAX_SALT_CHARACTERS),
     ):
         require(len(getattr(message, name)) <= limit, f"{name} may have at most {limit} characters")
-    for name, limit in (("gamma", limits.MAX_GAMMA), ("logprobs", limits.MAX_LOGPROBS)):
+    for name, limit in (
+        ("gamma", limits.MAX_GAMMA),
+        ("logprobs", limits.MAX_LOGPROBS),
+        ("prompt_logprobs", limits.MAX_LOGPROBS),
+    ):
         value = getattr(message, name)
         require(value <= limit, f"{name} must be at most {limit}, not {value}")
     if message.HasField("max_tokens"):
-        require(message.max_tokens >= 1, "max_tokens must be at least 1")
         require(message.min_tokens <= message.max_tokens, "min_tokens must be at most max_tokens")
 
 
@@ -87,6 +107,16 @@ def _read(
         end_token_ids=_end_tokens(message, model),
         constraint=message.constraint,
     )
+    require(not message.constraint.HasField("calls"), "constraint.calls is not for callers to set")
+    calls, once_opened = read_calls(message, model), None
+    if calls and (message.tool_choice == "required" or message.constraint.ByteSize()):
+        if message.tool_choice == "required":
+            settings.constraint.Clear()
+        settings.constraint.calls.CopyFrom(calls)
+    elif calls:
+        once_opened = v1.Constraint(calls=calls)
+        once_opened.calls.is_opened = True
+        model.grammars.compile(constraint_key(v1.Decoding(constraint=once_opened)))
     settings.sampling.seed = secrets.randbits(53)  # as much as a JSON number holds exactly
     settings.sampling.MergeFrom(message.sampling)
     decoding = read_decoding(settings, model.vocab_size)
@@ -100,13 +130,19 @@ def _read(
     room = model.context_length - len(prompt)
     return Request(
         prompt=prompt,
-        max_tokens=min(message.max_tokens or room, room),
+        max_tokens=min(message.max_tokens, room) if message.HasField("max_tokens") else room,
         stop=list(message.stop),
         gamma=message.gamma if message.HasField("gamma") else None,
         logprobs=message.logprobs if message.HasField("logprobs") else None,
         trace=message.trace,
         decoding=decoding,
         decoding_message=settings,
+        prediction=read_prediction(message.prediction, model) if message.prediction else (),
+        calls=calls,
+        constraint_once_opened=once_opened,
+        skips_special_tokens=message.skip_special_tokens
+        or not message.HasField("skip_special_tokens"),
+        includes_stop=message.include_stop_str_in_output,
     )
 
 
@@ -116,7 +152,8 @@ def _can_tell_apart(
     """Not if the request stops where the thinking does, or its answer may start as that does."""
     if any(thinking.closing in stop for stop in message.stop):
         return False
-    could_mislead = decoding.constraint and thinking.opening
+    is_text = model.vocabulary.marked(thinking.opening) == thinking.opening
+    could_mislead = decoding.constraint and thinking.opening and is_text
     return not (
         could_mislead and model.grammars.allows_start(decoding.constraint, thinking.opening)
     )

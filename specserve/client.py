@@ -5,7 +5,7 @@ with Client("localhost:50050") as client:
         print(part.text, end="")
 """
 
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
@@ -77,6 +77,20 @@ class Client(_Connection):
         finally:
             call.cancel()
 
+    def tokenize(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> list[int]:
+        with self._translated():
+            request = build_request(prompt, **options)
+            return list(self._start(self._stub.Tokenize, request, timeout).token_ids)
+
+    def detokenize(
+        self, token_ids: Sequence[int], model: str | None = None, *, timeout: float | None = None
+    ) -> str:
+        with self._translated():
+            request = v1.DetokenizeRequest(model=model, token_ids=token_ids)
+            return self._start(self._stub.Detokenize, request, timeout).text
+
     def info(self, model: str | None = None, *, timeout: float | None = None) -> v1.InfoResponse:
         with self._translated():
             return self._start(self._stub.Info, v1.InfoRequest(model=model), timeout)
@@ -112,6 +126,20 @@ class AsyncClient(_Connection):
                     yield response
         finally:
             call.cancel()
+
+    async def tokenize(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> list[int]:
+        with self._translated():
+            request = build_request(prompt, **options)
+            return list((await self._start(self._stub.Tokenize, request, timeout)).token_ids)
+
+    async def detokenize(
+        self, token_ids: Sequence[int], model: str | None = None, *, timeout: float | None = None
+    ) -> str:
+        with self._translated():
+            request = v1.DetokenizeRequest(model=model, token_ids=token_ids)
+            return (await self._start(self._stub.Detokenize, request, timeout)).text
 
     async def info(
         self, model: str | None = None, *, timeout: float | None = None

@@ -12,7 +12,26 @@ class Options(TypedDict, total=False):
     """The fields of GenerateRequest, Sampling and Constraint, side by side. None means unset."""
 
     model: str | None
-    messages: Sequence[Mapping[str, str]] | None
+    messages: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    allowed_tools: Sequence[str] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    suffix: str | None
+    prediction: str | None
+    echo: bool | None
+    prompt_logprobs: int | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
+    priority: int | None
+    cache_prompt: bool | None
+    request_id: str | None
+    traceparent: str | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     token_ids: Sequence[int] | None
     max_tokens: int | None
@@ -37,6 +56,7 @@ class Options(TypedDict, total=False):
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     choices: Sequence[str] | None
+    grammar: str | None
 
 
 def build_request(prompt: str | None = None, **options: Unpack[Options]) -> v1.GenerateRequest:
@@ -51,11 +71,32 @@ def build_request(prompt: str | None = None, **options: Unpack[Options]) -> v1.G
     return request
 
 
+def _flat(given: Any, json_field: str) -> Any:
+    """A tool or a call may be nested as OpenAI has it, and its JSON may be a Python value."""
+    if not isinstance(given, Mapping):
+        return given
+    fields = {k: v for k, v in given.items() if k != "function" and (k, v) != ("type", "function")}
+    fields |= given.get("function", {})
+    if not isinstance(value := fields.get(json_field), str | None):
+        fields[json_field] = json.dumps(value, ensure_ascii=False)
+    return fields
+
+
+def _message(given: Any) -> Any:
+    if isinstance(given, Mapping) and (calls := given.get("tool_calls")):
+        return {**given, "tool_calls": [_flat(call, "arguments") for call in calls]}
+    return given
+
+
 def _set(request: v1.GenerateRequest, name: str, value: Any) -> None:
     if name == "stop" and isinstance(value, str):
         value = [value]
     elif name in ("json_schema", "chat_template_kwargs") and not isinstance(value, str):
         value = json.dumps(value)
+    elif name == "tools":
+        value = [_flat(tool, "parameters") for tool in value]
+    elif name == "messages":
+        value = [*map(_message, value)]
     elif name == "choices":
         value = {"values": value}
     elif name == "seed" and -(2**63) <= value < 0:  # OpenAI's seeds are signed
@@ -65,7 +106,8 @@ def _set(request: v1.GenerateRequest, name: str, value: Any) -> None:
         request.sampling.MergeFrom(v1.Sampling(**{name: value}))
     elif name in v1.Constraint.DESCRIPTOR.fields_by_name:
         require(
-            not request.HasField("constraint"), "set only one of json_schema, regex and choices"
+            not request.HasField("constraint"),
+            "set only one of json_schema, regex, choices and grammar",
         )
         request.constraint.MergeFrom(v1.Constraint(**{name: value}))
     else:

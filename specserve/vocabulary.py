@@ -16,6 +16,19 @@ _BYTE_OF = MappingProxyType(
     {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
 )
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SPELLING = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
+# Where a special token must stand inside a text, it is a *mark*: a surrogate, which no decoded text
+# has, and a character that gives its id.
+MARK = re.compile("(\ud800.)")
+_FIRST_ID = 0x10000
+
+
+def mark(token: int) -> str:
+    return "\ud800" + chr(_FIRST_ID + token)
+
+
+def marked_token(text: str) -> int:
+    return ord(text[1]) - _FIRST_ID
 
 
 class Vocabulary:
@@ -33,6 +46,15 @@ class Vocabulary:
     def name(self, token: int) -> bytes:
         """Its text, or for a token that has none, something to show."""
         return self.text(token) or (self._tokenizer.id_to_token(token) or f"<[{token}]>").encode()
+
+    def marked(self, text: str) -> str:
+        """With marks for the special tokens that it spells."""
+
+        def replace(match: re.Match[str]) -> str:
+            token = self._tokenizer.token_to_id(match[0])
+            return mark(token) if token in self.special else match[0]
+
+        return _SPELLING.sub(replace, text)
 
     def texts(self, width: int) -> list[bytes]:
         return [*map(self._text, range(width))]

@@ -114,6 +114,7 @@ profiling = group(
 front = group(
     flag("--http-port", type=PORT, default=8000, help="OpenAI API and playground."),
     flag("--api-key", help="Keys that clients must present, separated by commas."),
+    flag("--allowed-origins", help="Web pages that may call HTTP: https://HOST,... or * for any."),
     flag(
         "--max-requests",
         type=click.IntRange(1),

@@ -82,6 +82,7 @@ def orchestrator(**given: Any) -> None:
         target_wait=given["target_wait"],
         draft_wait=_DRAFT_WAIT_SECONDS if is_supervised() else 0,
         share_anonymous_cache=given["share_anonymous_cache"],
+        allowed_origins=[origin.rstrip("/") for origin in flags.split(given["allowed_origins"])],
         trace_file=given["trace_file"] if given["profiling"] else None,
     )
     listening = flags.listening(given, flags.split(given["api_key"]))

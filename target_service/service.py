@@ -10,6 +10,7 @@ from specserve import v1
 from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.engine import Engine
 from specserve.engine.job import Job
+from specserve.engine.queue_times import QueueTimes
 from specserve.engine.records import survey
 from specserve.engine.sampling import residuals
 from specserve.engine.sampling.sampler import Samples
@@ -31,7 +32,8 @@ class TargetService(BatchService):
         self, settings: ModelSettings, found: Future[Checkpoint], registry: CollectorRegistry
     ) -> None:
         self.engine = Engine(settings, found, as_draft=False, registry=registry)
-        super().__init__(self.engine, settings.session_ttl, registry)
+        super().__init__(self.engine, "target", settings.session_ttl, registry)
+        self._queue_times = QueueTimes(self.sessions, registry)
         trial = v1.VerifyBatchRequest(batch=trial_batch("google"))
         q = v1.Distribution(tokens=[0], probabilities=[1])
         chain = v1.Proposal(tokens=[0], parents=[proposals.ROOT], distributions=[q])
@@ -56,6 +58,7 @@ class TargetService(BatchService):
 
         positions = sizes + 1
         spans, is_computed = engine.schedule(job, sizes, positions), None
+        self._queue_times.serve(spans.slots)
         if job.deferred or job.failures:
             is_computed = np.repeat(job.slots >= 0, positions)
             q = q if q is None else q[is_computed]

@@ -8,6 +8,7 @@ from orchestrator.text.escaping import Escaper
 from specserve import v1
 from specserve.errors import SetupError
 from specserve.grammar import Grammars
+from specserve.grammar.calls.formats import find_format
 from specserve.vocabulary import Vocabulary
 
 
@@ -25,8 +26,8 @@ class ServedModel:
         self.pieces = ordinary_pieces(self.tokenizer)
         self.vocabulary = Vocabulary(self.tokenizer)
         self.grammars = Grammars(self.vocabulary, self.vocab_size, self.eos_tokens)
-        specials = (entry for entry in self.vocabulary.added.values() if entry.special)
-        self.escaper = Escaper(self.tokenizer, specials)
+        self.escaper = Escaper(self.tokenizer, self.vocabulary.added.values())
+        self.call_format = find_format(info.tokenizer.chat_template)
         try:
             self.chat = ChatTemplate(info.tokenizer.chat_template, info.tokenizer.special_tokens)
         except jinja2.TemplateError as error:

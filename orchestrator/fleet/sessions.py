@@ -18,7 +18,16 @@ _RELEASE_SECONDS = 900.0  # it may queue behind a pass, and timing out would end
 
 
 class Session:
-    __slots__ = ("model", "number", "opening", "replica", "sent", "skipped", "tokens")
+    __slots__ = (
+        "has_new_opening",
+        "model",
+        "number",
+        "opening",
+        "replica",
+        "sent",
+        "skipped",
+        "tokens",
+    )
 
     def __init__(self, replica: Replica[Any], opening: v1.Opening, tokens: list[int]) -> None:
         """`tokens` is the request's own list, which grows."""
@@ -27,6 +36,7 @@ class Session:
         self.number = next(replica.numbers)
         self.sent = 0  # of those tokens, that the replica is believed to have
         self.skipped = 0  # leading ones that it is not sent
+        self.has_new_opening = False
         replica.load += 1
 
     @property
@@ -66,14 +76,17 @@ def fill(batch: v1.Batch, sessions: Sequence[Session], entry_bytes: int = 0) -> 
     for session in sessions:
         start = session.sent or session.skipped
         new = session.tokens[start:]
-        room -= 4 * len(new) + entry_bytes + (0 if session.sent else session.opening.ByteSize())
+        opens = not session.sent or session.has_new_opening
+        room -= 4 * len(new) + entry_bytes + (session.opening.ByteSize() if opens else 0)
         if room < 0 and keeps:
             break
-        if not session.sent:
+        if opens:
             batch.openings.append(session.opening)
-            opening = batch.openings[-1]
+            opening, session.has_new_opening = batch.openings[-1], False
             opening.entry, opening.skipped = len(keeps), session.skipped
-            opening.decoding.prompt_length -= min(session.skipped, opening.decoding.prompt_length)
+            decoding = opening.decoding
+            decoding.prompt_length -= min(session.skipped, decoding.prompt_length)
+            decoding.constraint_start -= min(session.skipped, decoding.constraint_start)
         keeps.append(start - session.skipped)
         counts.append(len(new))
         tokens += new

@@ -110,11 +110,13 @@ class Drafter:
 
     def _afford(self, stream: Stream, session: sessions.Session, plan: Plan) -> bool:
         """Where a whole prompt would be too great a bet, the draft begins with only its end."""
-        length, prompt = len(stream.tokens), len(stream.request.prompt)
+        length, decoding = len(stream.tokens), stream.opening.decoding
         most = plan.affordable_tokens(stream.final_length - length)
         has = session.sent - session.skipped if session.sent else 0
         can_skip = session.replica.link.takes_batches
-        kept = prompt if stream.request.decoding.constraint else length  # a grammar needs it all
+        kept = length
+        if decoding.constraint.ByteSize():  # a grammar needs all that it covers
+            kept = decoding.constraint_start or decoding.prompt_length
         skipped = max(0, min(length - most, kept - 1)) if can_skip else 0
         is_better = not has or (session.skipped and (not skipped or length - skipped > 4 * has))
         if is_better and most >= length - skipped >= min(length, plan.least_tokens):

@@ -30,7 +30,7 @@ class Loops:
         fleet, deadline, internal_errors = self._around.fleet, None, 0
         try:
             while True:
-                needed = min(len(stream.tokens) + limits.MAX_GAMMA, stream.final_length)
+                needed = min(stream.length + limits.MAX_GAMMA, stream.final_length)
                 targets = await wait_for_targets(fleet, model, pin, needed, deadline)
                 target = choose(targets, stream.tokens, stream.opening.cache_scope)
                 self._loop(target, model).join(stream)

@@ -42,7 +42,10 @@ class Loop:
         answer, verdicts = verified
         started, times, rows = time.perf_counter(), _times(drafted, answer), 0
         for stream, verdict in verdicts:
-            proposal = verdict.proposal
+            proposal, rows = verdict.proposal, rows + len(verdict.corrections)
+            if stream.scoring:
+                stream.score(stream.scoring, verdict)
+                continue
             kept, own = stream.rule(proposal, verdict.acceptance, verdict.corrections, stream.draw)
             if verdict.overflows:
                 kept, own = verdict.stop_before_overflow(kept, own)
@@ -51,8 +54,7 @@ class Loop:
             # Nothing is rolled back here: the next batches say which tokens to keep.
             stream.advance(new)
             self._emit(stream, verdict, kept, new, times)
-            rows += len(verdict.corrections)
-            if stream.request.gamma is None:
+            if stream.request.gamma is None and not proposal.is_given:
                 drafted.nodes += len(proposal.tokens)
                 drafted.kept += len(kept)
 
@@ -72,6 +74,9 @@ class Loop:
         stream.put(response)
         if response.finish_reason:
             stream.close()
+        elif decoding := stream.output.new_decoding:
+            stream.output.new_decoding = None
+            stream.constrain(decoding)
 
     def _count_lanes(self, rows: int, streams: int, times: Times, emit_ms: float) -> None:
         """Two half-batches take turns, where the target would otherwise wait for too long."""

@@ -9,16 +9,22 @@ from typing import Any
 from orchestrator.fleet.sessions import Session
 from orchestrator.request import Request
 from orchestrator.speculation import rules
+from orchestrator.speculation.prediction import Prediction
+from orchestrator.speculation.verdict import Verdict
+from orchestrator.text.echo import Echo
 from orchestrator.text.output import Output
 from specserve import v1
 from specserve.protocol import noise
-from specserve.protocol.proposals import Proposal
+from specserve.protocol.limits import MAX_TREE_NODES
+from specserve.protocol.proposals import Proposal, given_chain
 
 _BACKLOG = 2  # unread responses, at which a stream leaves the batch until its client reads
 
 
 class Stream:
-    def __init__(self, request: Request, output: Output, opening: v1.Opening) -> None:
+    def __init__(
+        self, request: Request, output: Output, opening: v1.Opening, echo: Echo | None = None
+    ) -> None:
         self.request, self.output, self.opening = request, output, opening
         self.rule = rules.by_name(request.decoding.rule)
         self.tokens = list(request.prompt)
@@ -43,9 +49,25 @@ class Stream:
         self._unread: deque[v1.GenerateResponse | Exception] = deque()
         self._reader: asyncio.Future[None] | None = None
 
+        has_prediction = request.prediction and request.gamma != 0
+        self._prediction = Prediction(request) if has_prediction else None
+        self.scoring = echo if echo and echo.count is not None else None  # until the prompt ends
+        if echo:
+            self.put(echo.start())
+        if self.scoring:
+            del self.tokens[1:]
+            self.reopen(v1.Decoding(sampling=v1.Sampling(temperature=0)), self.scoring.count)
+        self._prepare_round()
+
     @property
     def can_go_on(self) -> bool:
-        return len(self._unread) < _BACKLOG and not (self.is_in_round or self.awaits_draft)
+        is_ready = len(self._unread) < _BACKLOG and len(self.tokens) < self.final_length
+        return is_ready and not (self.is_in_round or self.awaits_draft)
+
+    @property
+    def length(self) -> int:
+        """Even while the prompt is being scored, with all of it."""
+        return max(len(self.tokens), len(self.request.prompt))
 
     def draw(self, node: int) -> float:
         """The r that the p/q rules test this round's node with."""
@@ -56,7 +78,39 @@ class Stream:
         if self.drafted_to == len(self.tokens):
             self.drafted_to += len(tokens)
         self.tokens += tokens
-        self.proposal = None
+        self.proposal = self._prediction.propose(self.tokens) if self._prediction else None
+
+    def score(self, echo: Echo, verdict: Verdict) -> None:
+        """A prompt is scored as a proposal, all of which is kept."""
+        self.put(echo.add(verdict))
+        self.tokens += verdict.proposal.tokens
+        self._prepare_round()
+
+    def constrain(self, decoding: v1.Decoding) -> None:
+        """The tokens that were drawn after its start, without it, are dropped."""
+        del self.tokens[decoding.constraint_start :]
+        self.drafted_to, self.proposal = min(self.drafted_to, len(self.tokens)), None
+        self.reopen(decoding, self.request.logprobs)
+
+    def reopen(self, decoding: v1.Decoding, logprobs: int | None) -> None:
+        self.opening.decoding.CopyFrom(decoding)
+        self.opening.ClearField("logprobs")
+        self.opening.MergeFrom(v1.Opening(logprobs=logprobs))
+        for session in (self.target, self.draft):
+            if session:
+                session.has_new_opening = True
+
+    def _prepare_round(self) -> None:
+        request, done = self.request, len(self.tokens)
+        if rest := request.prompt[done : done + MAX_TREE_NODES]:
+            self.proposal = given_chain(rest)
+            return
+        if self.scoring:
+            self.scoring = None
+            self.reopen(request.decoding_message, request.logprobs)
+        self.advance([])
+        if not request.max_tokens:
+            self.put(self.output.finish_empty())
 
     def put(self, item: v1.GenerateResponse | Exception) -> None:
         self._unread.append(item)

@@ -62,13 +62,23 @@ class ChatTemplate:
     def __bool__(self) -> bool:
         return self._template is not None
 
-    def render(self, turns: list[dict[str, str]], variables: Variables) -> str:
+    def render(
+        self, turns: list[Any], variables: Variables, tools: list[Any], opens_turn: bool
+    ) -> str:
         if self._template is None:
             raise InvalidRequest("messages needs a model with a chat template; use prompt")
         require(all(turn["role"] for turn in turns), "messages must each have a role")
         taken = sorted(self._reserved.intersection(variables))
         require(not taken, f"chat_template_kwargs cannot set {', '.join(taken)}")
+        given = {"messages": turns, "tools": tools or None, "add_generation_prompt": opens_turn}
         try:
-            return self._template.render({"messages": turns, **variables})
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            return self._template.render(given | variables)
+        except (
+            jinja2.TemplateError,
+            TypeError,
+            ValueError,
+            LookupError,
+            ArithmeticError,
+            RecursionError,
+        ) as error:
             raise InvalidRequest(f"messages were refused by the chat template: {error}") from None

@@ -4,11 +4,15 @@ import codecs
 from collections.abc import Sequence
 
 from orchestrator.fleet.served_model import ServedModel
+from specserve.overlap import start_of_overlap
 
 
 class Detokenizer:
-    def __init__(self, model: ServedModel, prompt: Sequence[int], is_constrained: bool) -> None:
-        self._model, self._text = model, model.vocabulary.text
+    def __init__(
+        self, model: ServedModel, prompt: Sequence[int], is_constrained: bool, shows_special: bool
+    ) -> None:
+        self._model, vocabulary = model, model.vocabulary
+        self._text = vocabulary.name if shows_special else vocabulary.text
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._length = 0
         # SentencePiece drops the space that starts a text. A grammar has counted it, though.
@@ -30,34 +34,31 @@ class Detokenizer:
         first_byte = self._text(token)[:1] or b" "
         return self._length + len((unfinished + first_byte).decode(errors="replace")) - 1
 
+    @property
+    def is_inside_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
     def flush(self) -> str:
         return self._decoder.decode(b"", final=True)
 
 
 class StopStrings:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], is_kept: bool) -> None:
+        self._stops, self._is_kept = stops, is_kept
         self._held = ""
 
-    def add(self, piece: str, may_stop: bool) -> tuple[str, bool]:
-        """The text that is safe to send, and whether `piece` completed a stop string."""
+    def add(self, piece: str, may_stop: bool) -> tuple[str, str]:
+        """The text that is safe to send, and the stop string that `piece` completed, if any."""
         text, old = self._held + piece, len(self._held)
         if may_stop:
-            found = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops]
-            if starts := [start for start in found if start >= 0]:
-                self._held = ""
-                return text[: min(starts)], True
+            places = [(text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops]
+            if found := [place for place in places if place[0] >= 0]:
+                (start, stop), self._held = min(found), ""
+                return text[:start] + stop * self._is_kept, stop
         safe = min((start_of_overlap(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
-        return text[:safe], False
+        return text[:safe], ""
 
     def flush(self) -> str:
-        return self._held
-
-
-def start_of_overlap(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that more text could turn into `stop`."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+        held, self._held = self._held, ""
+        return held

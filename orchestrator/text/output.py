@@ -1,18 +1,22 @@
 """Turns rounds into responses: where to stop, the text, and the request's statistics."""
 
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from orchestrator.fleet.served_model import ServedModel
 from orchestrator.request import Request
 from orchestrator.speculation.verdict import Verdict
+from orchestrator.text.calls import CallParser
 from orchestrator.text.detokenizer import Detokenizer, StopStrings
+from orchestrator.text.logprobs import LogprobWriter
 from orchestrator.text.reasoning import ReasoningSplitter
 from specserve import v1
+from specserve.protocol.decoding import constraint_key
 from specserve.protocol.logprobs import LOGPROBS
 from specserve.protocol.proposals import ROOT
+from specserve.vocabulary import MARK, marked_token
 
 
 class Times(NamedTuple):
@@ -27,14 +31,25 @@ class Times(NamedTuple):
 class Output:
     def __init__(self, request: Request, model: ServedModel, arrived: float) -> None:
         self._request, self._model, self._arrived = request, model, arrived
-        is_constrained, thinking = (
-            bool(request.decoding.constraint),
+        self._end_tokens = frozenset(request.decoding.end_tokens)
+        is_constrained, marked = bool(request.decoding.constraint), model.vocabulary.marked
+        shows_special, thinking = (
+            not request.skips_special_tokens,
             request.decoding_message.thinking,
         )
-        self._detokenizer = Detokenizer(model, request.prompt, is_constrained)
-        self._splitter = ReasoningSplitter(thinking, is_constrained) if thinking.closing else None
-        self._stops = StopStrings(request.stop) if request.stop else None
-        self._end_tokens = frozenset(request.decoding.end_tokens)
+        self._detokenizer = Detokenizer(model, request.prompt, is_constrained, shows_special)
+        self._splitter = (
+            ReasoningSplitter(thinking, is_constrained, marked) if thinking.closing else None
+        )
+        self._calls = request.calls and CallParser(
+            request.calls, marked, is_constrained, self._may_open_with
+        )
+        self._once_opened = request.constraint_once_opened
+        self.new_decoding: v1.Decoding | None = None  # for the tokens after those of the last round
+        markers = "".join(m for part in (self._splitter, self._calls) if part for m in part.markers)
+        self._marks = {marked_token(found): found for found in MARK.findall(markers)}
+        self._stops = StopStrings(request.stop, request.includes_stop) if request.stop else None
+        self._logprobs = LogprobWriter(model, request.logprobs or 0, self._end_tokens)
         self._count = self._first_round_count = 0
         self._rounds = self._spec_steps = self._drafted = self._accepted = 0
         self._draft_ms = self._verify_ms = self._sampling_ms = self._rpc_ms = 0.0
@@ -45,7 +60,7 @@ class Output:
     ) -> v1.GenerateResponse:
         """The response for one round: the tokens of the `kept` nodes, and then the target's own.
 
-        It has a finish reason if it is the last.
+        It has a finish reason if it is the last, and ends early with a token that opens a call.
         """
         model, proposal, last = self._model, verdict.proposal, kept[-1] if kept else ROOT
         response = v1.GenerateResponse(model=model.name, system_fingerprint=model.fingerprint)
@@ -53,11 +68,13 @@ class Output:
         thoughts, texts, reason = [], [], ""
         for place, token in enumerate(tokens):
             if rows is not None:
-                self._add_logprob(response, verdict, rows, kept, place, token)
-            thought, text, reason = self._advance(token)
+                self._add_logprob(
+                    response, verdict, rows, kept[place - 1] + 1 if place else 0, token
+                )
+            thought, text, reason = self._advance(token, response)
             thoughts.append(thought)
             texts.append(text)
-            if reason:
+            if reason or self.new_decoding:
                 break
         count, own = (
             len(texts),
@@ -81,12 +98,20 @@ class Output:
             response.MergeFrom(self._finish())
         return response
 
-    def _advance(self, token: int) -> tuple[str, str, str]:
+    def finish_empty(self) -> v1.GenerateResponse:
+        response = self._finish()
+        response.model, response.system_fingerprint = self._model.name, self._model.fingerprint
+        response.finish_reason = "length"
+        return response
+
+    def _advance(self, token: int, response: v1.GenerateResponse) -> tuple[str, str, str]:
         """The thinking and text that `token` releases, and the finish reason if it is the last."""
         self._count += 1
-        is_end = token in self._end_tokens
-        is_last = is_end or self._count == self._request.max_tokens
-        thought, text, has_stopped = "", "" if is_end else self._detokenizer.add(token), False
+        request, is_end = self._request, token in self._end_tokens
+        is_last = is_end or self._count == request.max_tokens
+        thought, text, stop = "", "", ""
+        if not is_end or request.includes_stop:
+            text = self._marks.get(token) or self._detokenizer.add(token)
         if is_last:
             text += self._detokenizer.flush()
         if splitter := self._splitter:
@@ -94,41 +119,55 @@ class Output:
             thought, text = splitter.add(text, is_last)
             if was_thinking or splitter.is_thinking:
                 self._totals.usage.reasoning_tokens = self._count
+        if calls := self._calls:
+            text = calls.add(text, is_last, response.tool_calls)
+        if self._marks:
+            thought, text = self._unmarked(thought), self._unmarked(text)
         if stops := self._stops:
-            text, has_stopped = stops.add(text, self._count > self._request.decoding.min_tokens)
-            text += stops.flush() if has_stopped or is_last else ""
-        return thought, text, "stop" if has_stopped or is_end else "length" if is_last else ""
+            text, stop = stops.add(text, self._count > request.decoding.min_tokens)
+            text += stops.flush() if stop or is_last or (calls and calls.is_opened) else ""
+            self._totals.stop_reason = stop
+        if is_last or stop:
+            ending = "tool_calls" if calls and calls.count and is_end else "stop"
+            return thought, text, ending if stop or is_end else "length"
+        if calls and calls.is_opened and self._once_opened:
+            self._constrain(self._once_opened, calls.lead)
+        return thought, text, ""
+
+    def _may_open_with(self, lead: str) -> bool:
+        """Whether what a token has after the opening of a call could be the call's start."""
+        if self._once_opened is None:  # a grammar has seen to that
+            return True
+        key = constraint_key(v1.Decoding(constraint=self._once_opened))
+        is_whole = not self._detokenizer.is_inside_character
+        return is_whole and (not lead or self._model.grammars.allows_start(key, lead))
+
+    def _constrain(self, constraint: v1.Constraint, lead: str) -> None:
+        self.new_decoding = decoding = v1.Decoding()
+        decoding.CopyFrom(self._request.decoding_message)
+        decoding.ClearField("thinking")
+        decoding.constraint.CopyFrom(constraint)
+        decoding.constraint_start = len(self._request.prompt) + self._count
+        decoding.constraint_lead, self._once_opened = lead, None
+
+    def _unmarked(self, text: str) -> str:
+        if self._request.skips_special_tokens:
+            return MARK.sub("", text)
+        return MARK.sub(lambda m: self._model.vocabulary.name(marked_token(m[0])).decode(), text)
 
     def _add_logprob(
         self,
         response: v1.GenerateResponse,
         verdict: Verdict,
         rows: np.ndarray,
-        kept: list[int],
-        place: int,
+        position: int,
         token: int,
     ) -> None:
-        vocabulary, position = self._model.vocabulary, kept[place - 1] + 1 if place else 0
-        _, value, best, values = rows[position].item()
-        if token != verdict.corrections[position]:  # so a draft token, which a p/q rule kept
-            value = rows["node"][position + 1]
-
-        def add(entries: Any, token: int, value: float) -> Any:
-            return entries.add(
-                token_id=token,
-                token_bytes=vocabulary.name(token),
-                logprob=value,
-                is_special=token in self._end_tokens or not vocabulary.text(token),
-            )
-
-        entry, count = add(response.logprobs, token, value), self._request.logprobs or 0
-        entry.text_offset, count = (
-            self._detokenizer.offset(token),
-            min(count, self._model.vocab_size),
-        )
-        top = entry.top
-        for other, value in zip(best[:count].tolist(), values[:count].tolist(), strict=True):
-            add(top, other, value)
+        # If it is not the correction, it is a draft token that a p/q rule kept.
+        is_own = token == verdict.corrections[position]
+        value = rows["correction"][position] if is_own else rows["node"][position + 1]
+        entry = self._logprobs.add(response.logprobs, token, value, rows[position])
+        entry.text_offset = self._detokenizer.offset(token)
 
     def _count_round(self, verdict: Verdict, accepted: int, times: Times) -> None:
         self._rounds += 1
@@ -136,6 +175,9 @@ class Output:
             self._spec_steps += 1
             self._drafted += size
             self._accepted += accepted
+            if verdict.proposal.is_given:
+                self._totals.usage.accepted_prediction_tokens += accepted
+                self._totals.usage.rejected_prediction_tokens += size - accepted
         if self._rounds == 1:
             self._totals.timings.first_token_ms = (time.perf_counter() - self._arrived) * 1000
             self._totals.usage.cached_tokens = min(verdict.cached_tokens, len(self._request.prompt))

@@ -6,6 +6,8 @@ from tokenizers import Tokenizer
 
 from orchestrator.fleet.served_model import ServedModel
 from orchestrator.text.chat import read_variables
+from orchestrator.text.conversation import render
+from orchestrator.text.infill import with_suffix
 from orchestrator.text.reasoning import find_thinking
 from specserve import v1
 from specserve.errors import ContextLengthExceeded, require
@@ -14,47 +16,58 @@ from specserve.protocol.decoding import check_token_ids
 
 _PIECE = 2**16  # characters; tokenising takes a few hundred bytes for each
 _SEAM = 8  # the most tokens that cutting a text in two could add
+_NEEDS = (("tools", "messages"), ("continue_final_message", "messages"), ("suffix", "prompt"))
 
 
 def read_prompt(
-    message: v1.GenerateRequest, model: ServedModel
+    message: v1.GenerateRequest, model: ServedModel, must_fit: bool = True
 ) -> tuple[list[int], v1.Thinking | None]:
     """The tokens, and how the model marks its thinking if it may think before it answers."""
     given = [name for name in ("prompt", "messages", "token_ids") if getattr(message, name)]
-    require(given, "prompt is empty: set one of prompt, messages and token_ids")
-    require(len(given) == 1, f"set only one of {' and '.join(given)}")
-    field, limit, thinking = given[0], model.context_length - 1, None
-    variables = read_variables(message.chat_template_kwargs)
-    require(field == "messages" or not variables, "chat_template_kwargs needs messages")
+    require(given or message.suffix, "prompt is empty: set one of prompt, messages and token_ids")
+    require(len(given) < 2, f"set only one of {' and '.join(given)}")
+    field, limit, thinking = given[0] if given else "prompt", model.context_length - 1, None
+    for name, needed in _NEEDS:
+        require(field == needed or not getattr(message, name), f"{name} needs {needed}")
+    has_variables = read_variables(message.chat_template_kwargs)
+    require(field == "messages" or not has_variables, "chat_template_kwargs needs messages")
+    kept = message.truncate_prompt_tokens
+    require(kept >= -1, f"truncate_prompt_tokens must be at least 1, or -1, not {kept}")
+    most = limit if must_fit and not kept else max(limit, limits.MAX_TOKENIZED)
 
-    def too_long(size: str) -> ContextLengthExceeded:
+    def too_long(size: str, most: int) -> ContextLengthExceeded:
         opening = f"This model's maximum context length is {limit + 1} tokens"  # OpenAI's words
-        return ContextLengthExceeded(f"{opening}: {field} has {size}; the limit is {limit} tokens")
+        return ContextLengthExceeded(f"{opening}: {field} has {size}; the limit is {most} tokens")
 
     tokens: Sequence[int] = message.token_ids
     if field != "token_ids":
         tokenizer, text = model.tokenizer, message.prompt
         if field == "messages":
-            turns = [_turn(entry) for entry in message.messages]
-            tokenizer = model.escaper.protect([*turns, variables])
-            text = model.chat.render(turns, variables)
+            tokenizer, text = render(message, model)
             thinking = find_thinking(model.chat.source, text)
-        if not _may_fit(tokenizer, text, limit):
-            raise too_long(f"{len(text)} characters")
+        elif message.suffix:
+            tokenizer, text = with_suffix(text, message.suffix, model)
+        if not _may_fit(tokenizer, text, most):
+            raise too_long(f"{len(text)} characters", most)
         # A template writes its own special tokens.
-        tokens = _encode(tokenizer, text, add_special_tokens=field == "prompt")
+        is_set = message.HasField("add_special_tokens")
+        tokens = _encode(
+            tokenizer, text, message.add_special_tokens if is_set else field == "prompt"
+        )
     require(tokens, f"{field} has no tokens; it needs at least 1")
-    if len(tokens) > limit:
-        raise too_long(f"{len(tokens)} tokens")
+    if kept:
+        tokens = tokens[-(kept if kept > 0 else max(1, limit + 1 - max(1, message.max_tokens))) :]
+    if len(tokens) > (most := limit if must_fit else most):
+        raise too_long(f"{len(tokens)} tokens", most)
     check_token_ids(field, tokens, model.vocab_size)
     return list(tokens), thinking
 
 
-def _turn(message: v1.Message) -> dict[str, str]:
-    """Templates ask whether a field is there. One that lacks a role may drop its message."""
-    role = "system" if message.role == "developer" else message.role
-    optional = {name: getattr(message, name) for name in ("name", "reasoning_content")}
-    return {"role": role, "content": message.content} | {k: v for k, v in optional.items() if v}
+def read_prediction(text: str, model: ServedModel) -> list[int]:
+    limit = model.context_length
+    fits = _may_fit(model.tokenizer, text, limit)
+    require(fits, f"prediction is longer than the context of {limit} tokens")
+    return [token for token in _encode(model.tokenizer, text) if token < model.vocab_size]
 
 
 def _may_fit(tokenizer: Tokenizer, text: str, limit: int) -> bool:

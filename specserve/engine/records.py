@@ -29,6 +29,7 @@ SESSION = np.dtype(
         ("reused", "i8"),  # tokens that came from the prefix cache
         ("logprobs", "i8"),  # -1: none
         ("tenant", "i8"),
+        ("priority", "i8"),
         *((name, "f8") for name in ("opened", "last_used", "last_served")),
         *SETTINGS,
         *((name, "?") for name in ("is_coupled", "is_planned", "has_bias", "has_grammar")),

@@ -87,9 +87,9 @@ class Scheduler:
         job.defer(left_out)
 
     def _ranks(self) -> np.ndarray:
-        """By slot, how many older sessions its tenant has. A lower rank has the first claim."""
+        """By slot, its tenant's more urgent or older sessions. A lower rank has the first claim."""
         slots, ranks = np.fromiter(self._sessions.by_slot, np.int64), np.zeros(len(self._records))
-        ranks[slots] = _places(self._records["tenant"][slots], self._records["opened"][slots])
+        ranks[slots] = _places(*(self._records[n][slots] for n in ("tenant", "priority", "opened")))
         return ranks
 
     def _preempt(self, job: Job, slot: int, lacking: int, ranks: np.ndarray) -> None:
@@ -151,9 +151,9 @@ class Scheduler:
         job.defer(unfinished)
 
 
-def _places(tenants: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Each one's place among those of its tenant, earliest first."""
-    order, places = np.lexsort((times, tenants)), np.empty(len(tenants), np.int64)
+def _places(tenants: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """Each one's place among those of its tenant, lowest keys first."""
+    order, places = np.lexsort((*keys[::-1], tenants)), np.empty(len(tenants), np.int64)
     places[order] = np.arange(len(order)) - np.searchsorted(tenants[order], tenants[order])
     return places
 

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry
 from specserve import v1
 from specserve.engine.batcher import Backend, Batcher
 from specserve.engine.job import Call, Job
+from specserve.engine.session_spans import SessionSpans
 from specserve.errors import SetupError, SpecserveError, Superseded, from_number, require
 from specserve.protocol import limits
 from specserve.rpc import logs
@@ -26,9 +27,12 @@ def trial_batch(rule: str) -> v1.Batch:
 
 
 class BatchService:
-    def __init__(self, backend: Backend, session_ttl: float, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, backend: Backend, role: str, session_ttl: float, registry: CollectorRegistry
+    ) -> None:
         self.sessions, self._backend = backend.sessions, backend
         self._latest: dict[str, object] = {}  # the call that each lone session is serving
+        self._spans = SessionSpans(self.sessions, role)
         self.batcher = Batcher(backend, self.serve, session_ttl)
         watch(registry, "sessions", "Open sessions", lambda: self.session_count)
         watch(registry, "calls_waiting", "Entries not yet answered", lambda: self.batcher.waiting)
@@ -47,6 +51,7 @@ class BatchService:
 
     def close(self) -> None:
         self.batcher.stop()
+        self._spans.close()
 
     def warm_up(self, request: Any) -> None:
         """Serve a batch that nobody waits for, so that its kernels are compiled. Then forget it."""

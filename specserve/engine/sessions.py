@@ -43,6 +43,7 @@ class Sessions:
         self.slots: dict[Key, int] = {}
         self.by_slot: dict[int, Session] = {}
         self.busy: set[Key] = set()  # in a job
+        self.on_open: list[Callable[[int, v1.Opening], None]] = []
         self.on_release: list[Callable[[int], None]] = [self._rows.forget]
         self._free = list(range(limits.MAX_SESSIONS - 1, -1, -1))
         self._epoch = 0
@@ -125,6 +126,8 @@ class Sessions:
             record = self.records[slot]
             record["epoch"], record["tenant"] = self._epoch % 2**62, hash(opening.tenant)
             record["opened"] = record["last_used"] = time.monotonic()
+            for note in self.on_open:
+                note(slot, opening)
             if opening.request_id:
                 log.info("session opened", extra=logs.fields(request_id=opening.request_id[:128]))
         elif (slot := self.slots.get(key, -1)) < 0:
@@ -136,7 +139,7 @@ class Sessions:
         for name, _ in records.SETTINGS:
             record[name] = getattr(decoding, name)
         record["is_coupled"], record["is_planned"] = decoding.rule == COUPLED, opening.is_planned
-        record["has_bias"] = bool(decoding.logit_bias)
+        record["has_bias"], record["priority"] = bool(decoding.logit_bias), opening.priority
         record["has_grammar"] = bool(decoding.constraint)
         record["vocab_size"], record["skipped"] = vocab_size, opening.skipped
         record["logprobs"] = opening.logprobs if opening.HasField("logprobs") else -1

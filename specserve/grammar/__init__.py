@@ -29,8 +29,14 @@ class Grammars:
     def allows_start(self, constraint: bytes, text: str) -> bool:
         if choices := v1.Decoding.FromString(constraint).constraint.choices.values:
             return any(choice.startswith(text) for choice in choices)
-        tokens = self._index.greedy_tokenize(text)
-        return self.compile(constraint).deep_copy().try_consume_tokens(tokens) == len(tokens)
+        return not self.after(constraint, text).is_error()
+
+    def after(self, constraint: bytes, text: str) -> LLMatcher:
+        """A matcher of one's own, that has read `text`."""
+        matcher = self.compile(constraint).deep_copy()
+        if text:
+            matcher.consume_tokens(self._index.greedy_tokenize(text))
+        return matcher
 
     @functools.cached_property
     def _index(self) -> LLTokenizer:
@@ -49,7 +55,7 @@ class Grammars:
         """`constraint` is as in `Decoding`."""
         require(self._eos_tokens, "constraint needs a model that has an end token")
         message, limits = v1.Decoding.FromString(constraint), LLParserLimits(verbose_errors=False)
-        lark = to_lark(message.constraint, message.thinking, self._spell)
+        lark = to_lark(message.constraint, message.thinking, self._spell, self._vocabulary)
         matcher = LLMatcher(
             self._index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits
         )
@@ -60,8 +66,8 @@ class Grammars:
 class GrammarState:
     """Follows one output. It is rebuilt from the tokens wherever a session is."""
 
-    def __init__(self, grammars: Grammars, constraint: bytes) -> None:
-        self._grammars, self._constraint, self._consumed = grammars, constraint, 0
+    def __init__(self, grammars: Grammars, constraint: bytes, lead: str = "") -> None:
+        self._grammars, self._constraint, self._lead, self._consumed = grammars, constraint, lead, 0
 
     def allowed(self, output: Sequence[int], drafted: list[int]) -> bytes:
         """A bit for each token: 0 if it cannot follow. All 1 if `drafted` broke it already."""
@@ -83,7 +89,7 @@ class GrammarState:
 
     @functools.cached_property
     def _matcher(self) -> LLMatcher:
-        return self._grammars.compile(self._constraint).deep_copy()
+        return self._grammars.after(self._constraint, self._lead)
 
 
 def _mask(matcher: LLMatcher) -> bytes:

@@ -1,54 +1,58 @@
 """Writes a constraint in llguidance's notation."""
 
-import json
-import re
 from collections.abc import Callable, Sequence
-
-from llguidance import regex_to_lark
 
 from specserve import v1
 from specserve.errors import require
+from specserve.grammar.calls import calls_rule
+from specserve.grammar.gbnf import gbnf_rule
 from specserve.grammar.regex import translate_regex
-from specserve.grammar.schema import translate_schema
+from specserve.grammar.rules import Rules, json_value, quoted, regex
+from specserve.vocabulary import Vocabulary
 
 Spell = Callable[[bytes], list[int]]
 _MOST_SPELT, _MOST_SPELT_CHARACTERS = 256, 8192  # the parser slows with each token that it names
 AFTER_THINKING = "\n\n"  # fixed, so that there is no doubt where the answer starts
 
 
-def to_lark(constraint: v1.Constraint, thinking: v1.Thinking, spell: Spell) -> str:
-    answer = _answer(constraint, spell)
-    if not thinking.closing:
-        return f"start: {answer}"
-    start = f"thought {_literal(AFTER_THINKING)}"
-    if thinking.opening:
-        start = f"({_literal(thinking.opening)} {start})?"
-    thought = _regex(f"(?s:.*){re.escape(thinking.closing)}")
-    return f"start: {start} answer\nthought[lazy]: {thought}\nanswer: {answer}"
+def to_lark(
+    constraint: v1.Constraint, thinking: v1.Thinking, spell: Spell, vocabulary: Vocabulary
+) -> str:
+    rules, has_calls = Rules(vocabulary.marked), constraint.HasField("calls")
+    at_once, after_thinking = [], []
+    if constraint.WhichOneof("kind") or not has_calls:
+        answer, gap = _answer(constraint, spell, rules), rules.marker(thinking.gap)
+        at_once.append(f"{gap} {answer}")
+        after_thinking.append(
+            f"{gap if thinking.HasField('gap') else quoted(AFTER_THINKING)} {answer}"
+        )
+    if has_calls:
+        at_once.append(calls := calls_rule(constraint.calls, rules))
+        after_thinking.append(calls)
+    starts = at_once if thinking.opening or not thinking.closing else []
+    if thinking.closing:
+        thought = f"{rules.marker(thinking.opening)} {rules.until(thinking.closing)}"
+        starts += [f"{thought} {rest}" for rest in after_thinking]
+    rules.add(" | ".join(starts), "start")
+    return "\n".join(rules.lines)
 
 
-def _answer(constraint: v1.Constraint, spell: Spell) -> str:
+def _answer(constraint: v1.Constraint, spell: Spell, rules: Rules) -> str:
     kind = constraint.WhichOneof("kind")
     require(kind, "constraint is of a kind that this version lacks")
     if kind == "regex":
-        return _regex(translate_regex(constraint.regex))
+        return rules.add(regex(translate_regex(constraint.regex)))
     if kind == "choices":
-        return _choices(constraint.choices.values, spell)
-    return f"%json {json.dumps(translate_schema(constraint.json_schema))}"
+        return rules.add(_choices(constraint.choices.values, spell, rules))
+    if kind == "grammar":
+        return gbnf_rule(constraint.grammar, rules)
+    return rules.add(json_value(constraint.json_schema))
 
 
-def _choices(texts: Sequence[str], spell: Spell) -> str:
+def _choices(texts: Sequence[str], spell: Spell, rules: Rules) -> str:
     """As whole tokens, or a stray "t" could outbid "four" and leave only "three"."""
     require(texts, "constraint.choices is empty")
     if len(texts) <= _MOST_SPELT and sum(map(len, texts)) <= _MOST_SPELT_CHARACTERS:
         spellings = [spell(text.encode()) for text in dict.fromkeys(texts)]
         return " | ".join(" ".join(f"<[{t}]>" for t in tokens) or '""' for tokens in spellings)
-    return f"CHOICE\nCHOICE: {' | '.join(map(_literal, texts))}"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text).replace("\x7f", "\\u007f")
-
-
-def _regex(pattern: str) -> str:
-    return f"/(?:{regex_to_lark(pattern, '')})/"
+    return rules.add(" | ".join(map(quoted, texts)), "CHOICE")

@@ -10,7 +10,7 @@ from specserve.grammar.dead_ends import remove_dead_ends
 from specserve.grammar.formats import translate_format
 from specserve.grammar.regex import translate_regex
 from specserve.grammar.size import check_size
-from specserve.grammar.subschemas import Schema, flatten, listed, named, referent, walk
+from specserve.grammar.subschemas import ANNOTATIONS, Schema, flatten, listed, named, referent, walk
 
 # Unbounded white space would let a model pad forever, and forbidding it would fight its habits.
 _WHITESPACE = r"[ ]|\n[ \t]{0,40}"
@@ -18,19 +18,23 @@ _ASK_FOR_NOTHING = MappingProxyType(
     {"uniqueItems": False, "dependentRequired": {}, "dependencies": {}}
     | {"unevaluatedProperties": True, "unevaluatedItems": True}
 )
-_ANNOTATIONS = frozenset({"title", "description", "default", "examples", "$comment"})
 _EXACT, _LARGEST = 2**53, 2**63 - 2048  # llguidance reads numbers as doubles, then as int64
 _BOUNDS = (("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1))
 _ONLY_ESCAPED = re.compile(r"\x7f|\\(u00|x\{?)([01][0-9a-f]|7f)", re.IGNORECASE)
 
 
-def translate_schema(text: str) -> Schema:
+def read_schema(text: str) -> Schema:
     try:
         root = json.loads(text, parse_float=_number, parse_constant=_number)
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"constraint.json_schema is not a JSON object: {error}") from None
-    root = {} if root is True else root
-    require(isinstance(root, dict), "constraint.json_schema is not a JSON object")
+    require(root is True or isinstance(root, dict), "constraint.json_schema is not a JSON object")
+    return {} if root is True else dict(root)
+
+
+def translate_schema(text: str, is_lenient: bool = False) -> Schema:
+    """If lenient, a keyword that cannot be enforced is ignored."""
+    root = read_schema(text)
     if "json-schema.org/draft" not in str(root.get("$schema")):
         root.pop("$schema", None)  # llguidance would try to fetch it
     for node in walk(root):
@@ -41,9 +45,8 @@ def translate_schema(text: str) -> Schema:
     check_size(root)
     # With \u, a key could be spelt so that it passes for another, and escapes that one's schema.
     escapes = 'nrbtf\\"' + ("u" if _ONLY_ESCAPED.search(text) else "")
-    return root | {
-        "x-guidance": {"whitespace_pattern": _WHITESPACE, "json_allowed_escapes": escapes}
-    }
+    options = {"whitespace_pattern": _WHITESPACE, "json_allowed_escapes": escapes}
+    return root | {"x-guidance": options | {"lenient": is_lenient}}
 
 
 def _number(text: str) -> float:
@@ -74,13 +77,13 @@ def _translate(node: Schema) -> None:
 def _translate_names(root: Schema, node: Schema) -> None:
     """llguidance lacks propertyNames, which zod and pydantic write for every map."""
     names = node.get("propertyNames")
-    if isinstance(names, dict) and names.keys() - _ANNOTATIONS == {"$ref"}:
+    if isinstance(names, dict) and names.keys() - ANNOTATIONS == {"$ref"}:
         names = referent(root, names) if referent(root, names) is not True else names
     names = {} if names is True else names
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return
     keywords, values = (
-        names.keys() - _ANNOTATIONS - {"type"},
+        names.keys() - ANNOTATIONS - {"type"},
         node.get("additionalProperties", True),
     )
     is_map = not node.keys() & {"properties", "patternProperties"}

@@ -10,6 +10,7 @@ _ONE_OR_A_LIST = (
     *("allOf", "anyOf", "oneOf", "items", "prefixItems"),
     *("additionalItems", "additionalProperties"),
 )
+ANNOTATIONS = frozenset({"title", "description", "default", "examples", "$comment"})
 
 
 def listed(node: Schema, *keywords: str) -> list[Any]:

@@ -38,6 +38,8 @@ class Decoding(NamedTuple):
     min_tokens: int
     end_tokens: tuple[int, ...]
     constraint: bytes  # as a key: a serialised Decoding with only it and `thinking`; empty: none
+    constraint_start: int
+    constraint_lead: str
 
     @property
     def penalises(self) -> bool:
@@ -75,13 +77,8 @@ def read_decoding(message: v1.Decoding, vocab_size: int) -> Decoding:
     check_count("end_token_ids", message.end_token_ids, 2 * limits.MAX_STOP_TOKENS)
     end_tokens = tuple(set(message.end_token_ids))
     check_token_ids("end_token_ids", end_tokens, vocab_size)
-    constraint = message.constraint.SerializeToString()
-    size, limit = len(constraint), limits.MAX_CONSTRAINT_BYTES
-    require(size <= limit, f"constraint takes {size} bytes; the limit is {limit}")
-    if constraint:
-        require(message.thinking.ByteSize() <= 256, "thinking may take at most 256 bytes")
-        grammar = v1.Decoding(constraint=message.constraint, thinking=message.thinking)
-        constraint = grammar.SerializeToString()
+    constraint = constraint_key(message)
+    require(len(message.constraint_lead) <= 256, "constraint_lead may have 256 characters")
     if message.min_tokens:
         require(not constraint, "min_tokens cannot be combined with a constraint")
         require(len(end_tokens) < vocab_size, "min_tokens needs a token that does not stop")
@@ -95,8 +92,20 @@ def read_decoding(message: v1.Decoding, vocab_size: int) -> Decoding:
         min_tokens=message.min_tokens,
         end_tokens=end_tokens,
         constraint=constraint,
+        constraint_start=message.constraint_start or message.prompt_length,
+        constraint_lead=message.constraint_lead,
         **numbers,
     )
+
+
+def constraint_key(message: v1.Decoding) -> bytes:
+    if not (size := message.constraint.ByteSize()):
+        return b""
+    limit = limits.MAX_CONSTRAINT_BYTES
+    require(size <= limit, f"constraint takes {size} bytes; the limit is {limit}")
+    require(message.thinking.ByteSize() <= 256, "thinking may take at most 256 bytes")
+    grammar = v1.Decoding(constraint=message.constraint, thinking=message.thinking)
+    return grammar.SerializeToString()
 
 
 def check_count(field: str, items: Collection[object], limit: int) -> None:

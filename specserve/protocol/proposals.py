@@ -21,6 +21,7 @@ class Proposal(NamedTuple):
     parents: Sequence[int] = ()
     probabilities: Sequence[float] = ()
     distributions: bytes = b""  # a DISTRIBUTION for each node, under the p/q rules
+    is_given: bool = False  # by the request itself, and not by a draft
 
     def depth(self) -> int:
         depths = [0]
@@ -30,6 +31,18 @@ class Proposal(NamedTuple):
 
 
 NO_PROPOSAL = Proposal()
+
+
+def certain(tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+    """For each token, a q that is all on it."""
+    q = np.zeros(len(tokens), DISTRIBUTION)
+    q["tokens"][:, 0], q["q"][:, 0] = tokens, 1
+    return q
+
+
+def given_chain(tokens: Sequence[int], rule: str = COUPLED) -> Proposal:
+    q = b"" if rule == COUPLED else certain(tokens).tobytes()
+    return Proposal(tokens, range(ROOT, len(tokens) - 1), [1.0] * len(tokens), q, is_given=True)
 
 
 def pack(proposals: Sequence[Proposal], out: v1.Proposals) -> None:
@@ -89,7 +102,7 @@ def from_message(message: v1.Proposal, rule: str) -> Proposal:
 
 
 def to_message(proposal: Proposal) -> v1.Proposal:
-    tokens, parents, probabilities, distributions = proposal
+    tokens, parents, probabilities, distributions, _ = proposal
     message = v1.Proposal(tokens=tokens, parents=parents)
     for token, record in zip(tokens, np.frombuffer(distributions, DISTRIBUTION), strict=False):
         used = record["q"] != 0

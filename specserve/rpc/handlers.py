@@ -6,6 +6,7 @@ import logging
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import grpc
@@ -17,6 +18,9 @@ from specserve.errors import InvalidRequest, SpecserveError
 from specserve.rpc.security import ANONYMOUS, Access
 
 log = logging.getLogger(__name__)
+_FIELDS = MappingProxyType(
+    {"x-request-id": "request_id", "traceparent": "traceparent"}
+)  # by metadata
 _DETAILS = 600  # characters: each may take 12 bytes of a status, and clients refuse over 8 kB
 
 
@@ -48,14 +52,14 @@ class Handlers:
 
     async def _unary(self, method: str, data: bytes, context: Any) -> bytes:
         try:
-            response = await self._start(self._identify(context), method, data)
+            response = await self._start(context, method, data)
         except Exception as error:
             await _abort(context, _for_caller(method, error))
         return bytes(response.SerializeToString())
 
     async def _stream(self, method: str, data: bytes, context: Any) -> None:
         try:
-            async with aclosing(self._start(self._identify(context), method, data)) as responses:
+            async with aclosing(self._start(context, method, data)) as responses:
                 async for response in responses:
                     await _write(context, response)
         except Exception as error:
@@ -72,8 +76,12 @@ class Handlers:
         except Exception as error:
             await _abort(context, _for_caller(method, error))
 
-    def _start(self, caller: bytes, method: str, data: bytes) -> Any:
-        return getattr(self._service, method)(_parse(self._request_types[method], data), caller)
+    def _start(self, context: Any, method: str, data: bytes) -> Any:
+        caller, request = self._identify(context), _parse(self._request_types[method], data)
+        for key, value in context.invocation_metadata():
+            if (field := _FIELDS.get(key)) and getattr(request, field, None) == "":
+                setattr(request, field, value)
+        return getattr(self._service, method)(request, caller)
 
     def _identify(self, context: Any) -> bytes:
         if not self._access.keys and not self._access.tls.ca:

@@ -2,11 +2,13 @@
 
 import json
 import logging
+import re
 import sys
 from datetime import UTC, datetime
 
 # What someone who waits for the services wants to know, without a line for each request.
 startup = logging.getLogger("specserve.startup")
+REQUEST_ID = re.compile("[!-~]{1,128}")  # safe in a header, and in a line of text
 LEVELS = ("debug", "info", "startup", "warning", "error")
 
 

@@ -28,7 +28,7 @@ class Batch(_message.Message):
     def __init__(self, id: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., openings: _Optional[_Iterable[_Union[Opening, _Mapping]]] = ..., sessions: _Optional[_Iterable[int]] = ..., keeps: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Opening(_message.Message):
-    __slots__ = ("entry", "decoding", "cache_scope", "tenant", "request_id", "logprobs", "vocab_size", "is_planned", "skipped")
+    __slots__ = ("entry", "decoding", "cache_scope", "tenant", "request_id", "logprobs", "vocab_size", "is_planned", "skipped", "priority", "traceparent")
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     DECODING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +38,8 @@ class Opening(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     IS_PLANNED_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     entry: int
     decoding: _common_pb2.Decoding
     cache_scope: bytes
@@ -47,7 +49,9 @@ class Opening(_message.Message):
     vocab_size: int
     is_planned: bool
     skipped: int
-    def __init__(self, entry: _Optional[int] = ..., decoding: _Optional[_Union[_common_pb2.Decoding, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., tenant: _Optional[bytes] = ..., request_id: _Optional[str] = ..., logprobs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., is_planned: _Optional[bool] = ..., skipped: _Optional[int] = ...) -> None: ...
+    priority: int
+    traceparent: str
+    def __init__(self, entry: _Optional[int] = ..., decoding: _Optional[_Union[_common_pb2.Decoding, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., tenant: _Optional[bytes] = ..., request_id: _Optional[str] = ..., logprobs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., is_planned: _Optional[bool] = ..., skipped: _Optional[int] = ..., priority: _Optional[int] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("id", "deferred", "failures", "total_ms", "passes")

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19specserve/v1/common.proto\x12\x0cspecserve.v1\"\x84\x03\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x02H\x05\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x39\n\nlogit_bias\x18\t \x03(\x0b\x32%.specserve.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penalty\"f\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12(\n\x07\x63hoices\x18\x03 \x01(\x0b\x32\x15.specserve.v1.ChoicesH\x00\x42\x06\n\x04kind\"\x19\n\x07\x43hoices\x12\x0e\n\x06values\x18\x01 \x03(\t\"\xdc\x01\n\x08\x44\x65\x63oding\x12(\n\x08sampling\x18\x01 \x01(\x0b\x32\x16.specserve.v1.Sampling\x12\x0c\n\x04rule\x18\x02 \x01(\t\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x12\n\nmin_tokens\x18\x04 \x01(\r\x12\x15\n\rend_token_ids\x18\x05 \x03(\r\x12,\n\nconstraint\x18\x06 \x01(\x0b\x32\x18.specserve.v1.Constraint\x12(\n\x08thinking\x18\x07 \x01(\x0b\x32\x16.specserve.v1.Thinking\",\n\x08Thinking\x12\x0f\n\x07opening\x18\x01 \x01(\t\x12\x0f\n\x07\x63losing\x18\x02 \x01(\t\"P\n\x07\x43ontext\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04keep\x18\x02 \x01(\r\x12\x0e\n\x06\x61ppend\x18\x03 \x03(\r\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x04 \x01(\x0c\"u\n\x08Proposal\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0f\n\x07parents\x18\x02 \x03(\x11\x12\x15\n\rprobabilities\x18\x03 \x03(\x02\x12\x31\n\rdistributions\x18\x04 \x03(\x0b\x32\x1a.specserve.v1.Distribution\"5\n\x0c\x44istribution\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rprobabilities\x18\x02 \x03(\x02\"$\n\x0eReleaseRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse\"-\n\x10ModelInfoRequest\x12\x19\n\x11include_tokenizer\x18\x01 \x01(\x08\"\xd5\x02\n\x11ModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\r\x12*\n\ttokenizer\x18\x06 \x01(\x0b\x32\x17.specserve.v1.Tokenizer\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x10\n\x08sessions\x18\t \x01(\r\x12\x19\n\x11\x63\x61\x63he_tokens_used\x18\n \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x0b \x01(\x04\x12\x13\n\x0bhardware_id\x18\x0c \x01(\t\x12\x30\n\x10\x64\x65\x66\x61ult_sampling\x18\x0e \x01(\x0b\x32\x16.specserve.v1.SamplingJ\x04\x08\r\x10\x0e\"\xaa\x01\n\tTokenizer\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12\x42\n\x0especial_tokens\x18\x03 \x03(\x0b\x32*.specserve.v1.Tokenizer.SpecialTokensEntry\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19specserve/v1/common.proto\x12\x0cspecserve.v1\"\x84\x03\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x02H\x05\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x39\n\nlogit_bias\x18\t \x03(\x0b\x32%.specserve.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penalty\"\x9d\x01\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12(\n\x07\x63hoices\x18\x03 \x01(\x0b\x32\x15.specserve.v1.ChoicesH\x00\x12\x11\n\x07grammar\x18\x04 \x01(\tH\x00\x12\"\n\x05\x63\x61lls\x18\x05 \x01(\x0b\x32\x13.specserve.v1.CallsB\x06\n\x04kind\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"b\n\x05\x43\x61lls\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12!\n\x05tools\x18\x02 \x03(\x0b\x32\x12.specserve.v1.Tool\x12\x13\n\x0bis_parallel\x18\x03 \x01(\x08\x12\x11\n\tis_opened\x18\x04 \x01(\x08\"\x19\n\x07\x43hoices\x12\x0e\n\x06values\x18\x01 \x03(\t\"\x8f\x02\n\x08\x44\x65\x63oding\x12(\n\x08sampling\x18\x01 \x01(\x0b\x32\x16.specserve.v1.Sampling\x12\x0c\n\x04rule\x18\x02 \x01(\t\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x12\n\nmin_tokens\x18\x04 \x01(\r\x12\x15\n\rend_token_ids\x18\x05 \x03(\r\x12,\n\nconstraint\x18\x06 \x01(\x0b\x32\x18.specserve.v1.Constraint\x12(\n\x08thinking\x18\x07 \x01(\x0b\x32\x16.specserve.v1.Thinking\x12\x18\n\x10\x63onstraint_start\x18\x08 \x01(\r\x12\x17\n\x0f\x63onstraint_lead\x18\t \x01(\t\"F\n\x08Thinking\x12\x0f\n\x07opening\x18\x01 \x01(\t\x12\x0f\n\x07\x63losing\x18\x02 \x01(\t\x12\x10\n\x03gap\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x06\n\x04_gap\"P\n\x07\x43ontext\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04keep\x18\x02 \x01(\r\x12\x0e\n\x06\x61ppend\x18\x03 \x03(\r\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x04 \x01(\x0c\"u\n\x08Proposal\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0f\n\x07parents\x18\x02 \x03(\x11\x12\x15\n\rprobabilities\x18\x03 \x03(\x02\x12\x31\n\rdistributions\x18\x04 \x03(\x0b\x32\x1a.specserve.v1.Distribution\"5\n\x0c\x44istribution\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rprobabilities\x18\x02 \x03(\x02\"$\n\x0eReleaseRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse\"-\n\x10ModelInfoRequest\x12\x19\n\x11include_tokenizer\x18\x01 \x01(\x08\"\xd5\x02\n\x11ModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\r\x12*\n\ttokenizer\x18\x06 \x01(\x0b\x32\x17.specserve.v1.Tokenizer\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x10\n\x08sessions\x18\t \x01(\r\x12\x19\n\x11\x63\x61\x63he_tokens_used\x18\n \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x0b \x01(\x04\x12\x13\n\x0bhardware_id\x18\x0c \x01(\t\x12\x30\n\x10\x64\x65\x66\x61ult_sampling\x18\x0e \x01(\x0b\x32\x16.specserve.v1.SamplingJ\x04\x08\r\x10\x0e\"\xaa\x01\n\tTokenizer\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12\x42\n\x0especial_tokens\x18\x03 \x03(\x0b\x32*.specserve.v1.Tokenizer.SpecialTokensEntry\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,30 +39,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING']._serialized_end=432
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=306
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=354
-  _globals['_CONSTRAINT']._serialized_start=434
-  _globals['_CONSTRAINT']._serialized_end=536
-  _globals['_CHOICES']._serialized_start=538
-  _globals['_CHOICES']._serialized_end=563
-  _globals['_DECODING']._serialized_start=566
-  _globals['_DECODING']._serialized_end=786
-  _globals['_THINKING']._serialized_start=788
-  _globals['_THINKING']._serialized_end=832
-  _globals['_CONTEXT']._serialized_start=834
-  _globals['_CONTEXT']._serialized_end=914
-  _globals['_PROPOSAL']._serialized_start=916
-  _globals['_PROPOSAL']._serialized_end=1033
-  _globals['_DISTRIBUTION']._serialized_start=1035
-  _globals['_DISTRIBUTION']._serialized_end=1088
-  _globals['_RELEASEREQUEST']._serialized_start=1090
-  _globals['_RELEASEREQUEST']._serialized_end=1126
-  _globals['_RELEASERESPONSE']._serialized_start=1128
-  _globals['_RELEASERESPONSE']._serialized_end=1145
-  _globals['_MODELINFOREQUEST']._serialized_start=1147
-  _globals['_MODELINFOREQUEST']._serialized_end=1192
-  _globals['_MODELINFORESPONSE']._serialized_start=1195
-  _globals['_MODELINFORESPONSE']._serialized_end=1536
-  _globals['_TOKENIZER']._serialized_start=1539
-  _globals['_TOKENIZER']._serialized_end=1709
-  _globals['_TOKENIZER_SPECIALTOKENSENTRY']._serialized_start=1657
-  _globals['_TOKENIZER_SPECIALTOKENSENTRY']._serialized_end=1709
+  _globals['_CONSTRAINT']._serialized_start=435
+  _globals['_CONSTRAINT']._serialized_end=592
+  _globals['_TOOL']._serialized_start=594
+  _globals['_TOOL']._serialized_end=671
+  _globals['_CALLS']._serialized_start=673
+  _globals['_CALLS']._serialized_end=771
+  _globals['_CHOICES']._serialized_start=773
+  _globals['_CHOICES']._serialized_end=798
+  _globals['_DECODING']._serialized_start=801
+  _globals['_DECODING']._serialized_end=1072
+  _globals['_THINKING']._serialized_start=1074
+  _globals['_THINKING']._serialized_end=1144
+  _globals['_CONTEXT']._serialized_start=1146
+  _globals['_CONTEXT']._serialized_end=1226
+  _globals['_PROPOSAL']._serialized_start=1228
+  _globals['_PROPOSAL']._serialized_end=1345
+  _globals['_DISTRIBUTION']._serialized_start=1347
+  _globals['_DISTRIBUTION']._serialized_end=1400
+  _globals['_RELEASEREQUEST']._serialized_start=1402
+  _globals['_RELEASEREQUEST']._serialized_end=1438
+  _globals['_RELEASERESPONSE']._serialized_start=1440
+  _globals['_RELEASERESPONSE']._serialized_end=1457
+  _globals['_MODELINFOREQUEST']._serialized_start=1459
+  _globals['_MODELINFOREQUEST']._serialized_end=1504
+  _globals['_MODELINFORESPONSE']._serialized_start=1507
+  _globals['_MODELINFORESPONSE']._serialized_end=1848
+  _globals['_TOKENIZER']._serialized_start=1851
+  _globals['_TOKENIZER']._serialized_end=2021
+  _globals['_TOKENIZER_SPECIALTOKENSENTRY']._serialized_start=1969
+  _globals['_TOKENIZER_SPECIALTOKENSENTRY']._serialized_end=2021
 # @@protoc_insertion_point(module_scope)

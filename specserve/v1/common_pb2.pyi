@@ -36,14 +36,42 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ...) -> None: ...
 
 class Constraint(_message.Message):
-    __slots__ = ("json_schema", "regex", "choices")
+    __slots__ = ("json_schema", "regex", "choices", "grammar", "calls")
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     REGEX_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
     json_schema: str
     regex: str
     choices: Choices
-    def __init__(self, json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choices: _Optional[_Union[Choices, _Mapping]] = ...) -> None: ...
+    grammar: str
+    calls: Calls
+    def __init__(self, json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choices: _Optional[_Union[Choices, _Mapping]] = ..., grammar: _Optional[str] = ..., calls: _Optional[_Union[Calls, _Mapping]] = ...) -> None: ...
+
+class Tool(_message.Message):
+    __slots__ = ("name", "description", "parameters", "strict")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    STRICT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    description: str
+    parameters: str
+    strict: bool
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., parameters: _Optional[str] = ..., strict: _Optional[bool] = ...) -> None: ...
+
+class Calls(_message.Message):
+    __slots__ = ("format", "tools", "is_parallel", "is_opened")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    IS_PARALLEL_FIELD_NUMBER: _ClassVar[int]
+    IS_OPENED_FIELD_NUMBER: _ClassVar[int]
+    format: str
+    tools: _containers.RepeatedCompositeFieldContainer[Tool]
+    is_parallel: bool
+    is_opened: bool
+    def __init__(self, format: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., is_parallel: _Optional[bool] = ..., is_opened: _Optional[bool] = ...) -> None: ...
 
 class Choices(_message.Message):
     __slots__ = ("values",)
@@ -52,7 +80,7 @@ class Choices(_message.Message):
     def __init__(self, values: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Decoding(_message.Message):
-    __slots__ = ("sampling", "rule", "prompt_length", "min_tokens", "end_token_ids", "constraint", "thinking")
+    __slots__ = ("sampling", "rule", "prompt_length", "min_tokens", "end_token_ids", "constraint", "thinking", "constraint_start", "constraint_lead")
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +88,8 @@ class Decoding(_message.Message):
     END_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINT_FIELD_NUMBER: _ClassVar[int]
     THINKING_FIELD_NUMBER: _ClassVar[int]
+    CONSTRAINT_START_FIELD_NUMBER: _ClassVar[int]
+    CONSTRAINT_LEAD_FIELD_NUMBER: _ClassVar[int]
     sampling: Sampling
     rule: str
     prompt_length: int
@@ -67,15 +97,19 @@ class Decoding(_message.Message):
     end_token_ids: _containers.RepeatedScalarFieldContainer[int]
     constraint: Constraint
     thinking: Thinking
-    def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., rule: _Optional[str] = ..., prompt_length: _Optional[int] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., thinking: _Optional[_Union[Thinking, _Mapping]] = ...) -> None: ...
+    constraint_start: int
+    constraint_lead: str
+    def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., rule: _Optional[str] = ..., prompt_length: _Optional[int] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., thinking: _Optional[_Union[Thinking, _Mapping]] = ..., constraint_start: _Optional[int] = ..., constraint_lead: _Optional[str] = ...) -> None: ...
 
 class Thinking(_message.Message):
-    __slots__ = ("opening", "closing")
+    __slots__ = ("opening", "closing", "gap")
     OPENING_FIELD_NUMBER: _ClassVar[int]
     CLOSING_FIELD_NUMBER: _ClassVar[int]
+    GAP_FIELD_NUMBER: _ClassVar[int]
     opening: str
     closing: str
-    def __init__(self, opening: _Optional[str] = ..., closing: _Optional[str] = ...) -> None: ...
+    gap: str
+    def __init__(self, opening: _Optional[str] = ..., closing: _Optional[str] = ..., gap: _Optional[str] = ...) -> None: ...
 
 class Context(_message.Message):
     __slots__ = ("session_id", "keep", "append", "cache_scope")

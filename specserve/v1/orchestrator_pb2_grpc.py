@@ -45,6 +45,16 @@ class OrchestratorStub:
                 request_serializer=specserve_dot_v1_dot_orchestrator__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=specserve_dot_v1_dot_orchestrator__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/specserve.v1.Orchestrator/Tokenize',
+                request_serializer=specserve_dot_v1_dot_orchestrator__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=specserve_dot_v1_dot_orchestrator__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/specserve.v1.Orchestrator/Detokenize',
+                request_serializer=specserve_dot_v1_dot_orchestrator__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=specserve_dot_v1_dot_orchestrator__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.Info = channel.unary_unary(
                 '/specserve.v1.Orchestrator/Info',
                 request_serializer=specserve_dot_v1_dot_orchestrator__pb2.InfoRequest.SerializeToString,
@@ -71,6 +81,20 @@ class OrchestratorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """The tokens that a request's input comes to, with nothing generated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """The text of some tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Info(self, request, context):
         """Describe the deployment.
         """
@@ -90,6 +114,16 @@ def add_OrchestratorServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=specserve_dot_v1_dot_orchestrator__pb2.GenerateRequest.FromString,
                     response_serializer=specserve_dot_v1_dot_orchestrator__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=specserve_dot_v1_dot_orchestrator__pb2.GenerateRequest.FromString,
+                    response_serializer=specserve_dot_v1_dot_orchestrator__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=specserve_dot_v1_dot_orchestrator__pb2.DetokenizeRequest.FromString,
+                    response_serializer=specserve_dot_v1_dot_orchestrator__pb2.DetokenizeResponse.SerializeToString,
             ),
             'Info': grpc.unary_unary_rpc_method_handler(
                     servicer.Info,
@@ -152,6 +186,60 @@ class Orchestrator:
             '/specserve.v1.Orchestrator/GenerateStream',
             specserve_dot_v1_dot_orchestrator__pb2.GenerateRequest.SerializeToString,
             specserve_dot_v1_dot_orchestrator__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specserve.v1.Orchestrator/Tokenize',
+            specserve_dot_v1_dot_orchestrator__pb2.GenerateRequest.SerializeToString,
+            specserve_dot_v1_dot_orchestrator__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specserve.v1.Orchestrator/Detokenize',
+            specserve_dot_v1_dot_orchestrator__pb2.DetokenizeRequest.SerializeToString,
+            specserve_dot_v1_dot_orchestrator__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -394,7 +394,6 @@ BAD_REQUESTS = [
     ({"presence_penalty": float("inf")}, "presence_penalty must be from -2 to 2"),
     ({"logit_bias": {320: 1}}, "logit_bias has token 320"),
     ({"logit_bias": {1: float("nan")}}, "logit_bias values must be from -100 to 100"),
-    ({"max_tokens": 0}, "max_tokens must be at least 1"),
     ({"max_tokens": -1}, "max_tokens is not valid"),
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens must be at most max_tokens"),
     (

@@ -160,10 +160,10 @@ async def test_structured_output(api):
 async def test_what_would_be_ignored_is_refused_by_name(api, stream):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     for fields, message in [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools are not supported"),
+        ({"web_search_options": {}}, "web_search_options is not supported"),
         ({"messages": image}, "image_url is not supported"),
-        ({"messages": [{"role": "tool", "content": ""}]}, "messages.0.role is not valid"),
+        ({"messages": [{"role": "function", "content": ""}]}, "messages.0.role is not valid"),
         ({"temperature": -1}, "temperature must be from 0 to 100"),
         ({"n": 0}, "n is not valid"),
         ({"top_logprobs": 2}, "top_logprobs needs logprobs"),

@@ -63,7 +63,7 @@ async def test_a_body_of_millions_of_values_is_not_parsed(cluster, client, route
 async def test_output_that_never_ends_a_character_is_not_held_back(cluster, model, tokenizer):
     await cluster.serve(model(tokenizer=tokenizer))
     *_, first, second, _ = tokenizer.encode("中").ids
-    detokenizer = Detokenizer(cluster.front.fleet.catalog.elect(""), [], is_constrained=False)
+    detokenizer = Detokenizer(cluster.front.fleet.catalog.elect(""), [], False, False)
     assert "".join(map(detokenizer.add, [first, second] * 700)) == "\ufffd" * 699
     assert detokenizer.flush() == "\ufffd"
 

@@ -98,6 +98,6 @@ def test_the_split_does_not_depend_on_where_tokens_end():
     ]:
         for _ in range(50):
             ends = [0, *sorted(rng.choices(range(len(text)), k=rng.randint(0, 9))), len(text)]
-            splitter = ReasoningSplitter(thinking, is_constrained=False)
+            splitter = ReasoningSplitter(thinking, is_constrained=False, marked=str)
             parts = [splitter.add(text[a:b], b == len(text)) for a, b in itertools.pairwise(ends)]
             assert tuple(map("".join, zip(*parts, strict=True))) == expected

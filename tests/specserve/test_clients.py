@@ -125,7 +125,7 @@ async def test_the_drafts_guesses_are_not_the_callers_prediction(api):
         extra_body={"gamma": 3},
     )
     details = reply.usage.completion_tokens_details
-    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (0, 0)
+    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (0, 3)
 
 
 async def test_a_prompt_past_the_context_has_the_code_that_agents_look_for(api):

@@ -78,4 +78,7 @@ async def test_old_and_new_services_give_the_same_text_in_any_mix(cluster, model
         replies = await asyncio.gather(*(client.generate(**request) for request in REQUESTS * 4))
         assert [reply.token_ids for reply in replies] == expected * 4
         assert cluster.metric("failovers_total", service="target") == 0
+        scored = await client.generate(**REQUESTS[0], prompt_logprobs=1)
+        assert scored.token_ids == expected[0]
+        assert len(scored.prompt_logprobs) == scored.usage.prompt_tokens
     await until(lambda: not target.service.session_count)

@@ -1,28 +1,33 @@
 """The HTTP routes."""
 
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from google.protobuf import json_format
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from orchestrator.api.anthropic import errors as anthropic_errors
+from orchestrator.api.anthropic.requests import Messages
+from orchestrator.api.dialects import DIALECTS
 from orchestrator.api.http import guards
-from orchestrator.api.http.streams import EventStream, merge, while_connected
-from orchestrator.api.openai.replies import Json, Reply
-from orchestrator.api.openai.requests import Chat, Completion, Generation, Prediction
+from orchestrator.api.http.dialect import Generation, Json
+from orchestrator.api.http.generating import generate, read, tag
+from orchestrator.api.http.streams import DONE, EventStream, event, while_connected
+from orchestrator.api.http.tagging import Tagging
+from orchestrator.api.http.tokens import Detokenization, Tokenization
+from orchestrator.api.openai.requests import Prediction
 from orchestrator.api.service import OrchestratorService
-from orchestrator.fleet.catalog import Pin
 from orchestrator.request import off_loop_if_large
 from specserve import v1
 from specserve.errors import InvalidRequest, SpecserveError, Unavailable
-from specserve.responses import join_responses
 from specserve.rpc.security import Access
 
 _PLAYGROUND = Path(__file__).parents[1] / "playground"
@@ -30,26 +35,58 @@ _ONLY_OUR_FILES = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 
 def build_app(
-    service: OrchestratorService, is_ready: Callable[[], bool], access: Access, is_local: bool
+    service: OrchestratorService,
+    is_ready: Callable[[], bool],
+    access: Access,
+    is_local: bool,
+    origins: Sequence[str],
 ) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.add_exception_handler(SpecserveError, guards.refuse)
-    app.add_exception_handler(HTTPException, guards.refuse)
+    app.add_exception_handler(SpecserveError, _refuse)
+    app.add_exception_handler(HTTPException, _refuse)
     app.add_exception_handler(ClientDisconnect, _nobody_listens)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "request-id"],
+        )
+    app.add_middleware(Tagging, service.metrics.count_http)
     started = int(time.time())
 
     async def identify(request: Request) -> bytes:
-        return guards.identify(request, access, is_local)
+        return guards.identify(request, access, is_local, origins)
 
     Caller = Annotated[bytes, Depends(identify)]
 
-    @app.post("/v1/completions")
-    async def completions(request: Request, caller: Caller) -> Response:
-        return await _complete(service, request, Completion, caller)
+    def add_dialect(path: str, kind: type[Generation]) -> None:
+        @app.post(path)
+        async def answer(request: Request, caller: Caller) -> Response:
+            return await generate(service, request, kind, caller)
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request, caller: Caller) -> Response:
-        return await _complete(service, request, Chat, caller)
+    for dialect in DIALECTS.items():
+        add_dialect(*dialect)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request, caller: Caller) -> Json:
+        _, (message,) = await read(request, Messages)
+        return {"input_tokens": len((await service.Tokenize(message, caller)).token_ids)}
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request, caller: Caller) -> Response:
+        _, (message,) = await read(request, Tokenization)
+        found = await service.Tokenize(message, caller)
+        sizes = {"count": len(found.token_ids), "max_model_len": found.context_length}
+        return JSONResponse(sizes | {"tokens": found.token_ids[:]})
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request, caller: Caller) -> Json:
+        data = await guards.read_body(request)
+        message = await off_loop_if_large(len(data), lambda: Detokenization.read(data).request())
+        text = (await service.Detokenize(message, caller)).text
+        return {"prompt": text, "content": text}  # for vLLM's clients, and for llama.cpp's
 
     def describe(model: v1.Model) -> Json:
         entry = {"id": model.name, "object": "model", "created": started, "owned_by": "specserve"}
@@ -73,16 +110,16 @@ def build_app(
 
     @app.post("/predict")
     async def predict(request: Request, caller: Caller) -> Response:
-        body, (message,) = await _read(request, Prediction)
+        body, (message,) = await read(request, Prediction)
         response = await while_connected(request.receive, service.Generate(message, caller))
         return JSONResponse(body.prompt + response.text)
 
     @app.post("/generate")
-    async def generate(request: Request, caller: Caller) -> Response:
+    async def generate_stream(request: Request, caller: Caller) -> Response:
         """GenerateStream in protobuf's JSON, for the playground."""
         data = await guards.read_body(request)
         message = await off_loop_if_large(len(data), _parse_proto_json, data)
-        return EventStream(_as_json(service.GenerateStream(message, caller)))
+        return EventStream(_as_events(service.GenerateStream(tag(message, request), caller)))
 
     @app.get("/health")
     async def health() -> Json:
@@ -103,47 +140,11 @@ async def _nobody_listens(request: Request, error: Exception) -> Response:
     return Response(status_code=499)
 
 
-async def _read[G: Generation](
-    request: Request, kind: type[G]
-) -> tuple[G, list[v1.GenerateRequest]]:
-    def parse(data: bytes) -> tuple[G, list[v1.GenerateRequest]]:
-        body = kind.read(data)
-        return body, body.requests()
-
-    data = await guards.read_body(request)
-    return await off_loop_if_large(len(data), parse, data)
-
-
-async def _complete(
-    service: OrchestratorService, request: Request, kind: type[Generation], caller: bytes
-) -> Response:
-    body, messages = await _read(request, kind)
-    pin = Pin(service.fleet.catalog, messages[0].model)
-    parts = merge([service.GenerateStream(message, caller, pin) for message in messages])
-
-    async def chunks() -> AsyncGenerator[Json, None]:
-        async with aclosing(parts):
-            index, part = await anext(parts)
-            reply = Reply(body, part)
-            for chunk in (*reply.openings(), reply.wrap([reply.choice(index, part)])):
-                yield chunk
-            async for index, part in parts:
-                yield reply.wrap([reply.choice(index, part)])
-        if body.stream_options.include_usage:
-            yield reply.wrap([], with_usage=True)
-
-    async def whole() -> Json:
-        outputs: list[list[v1.GenerateResponse]] = [[] for _ in messages]
-        async with aclosing(parts):
-            async for index, part in parts:
-                outputs[index].append(part)
-        reply = Reply(body, outputs[0][0])
-        choices = [reply.choice(index, join_responses(o)) for index, o in enumerate(outputs)]
-        return reply.wrap(choices, with_usage=True)
-
-    if body.stream:
-        return EventStream(chunks())
-    return JSONResponse(await while_connected(request.receive, whole()))
+async def _refuse(request: Request, error: Exception) -> JSONResponse:
+    is_anthropic = request.url.path.startswith("/v1/messages")
+    status, body = (anthropic_errors if is_anthropic else guards).describe(error)
+    headers = {"Retry-After": "1"} if status in (429, 503) else None
+    return JSONResponse(body, status, headers)
 
 
 def _parse_proto_json(data: bytes) -> v1.GenerateRequest:
@@ -153,7 +154,14 @@ def _parse_proto_json(data: bytes) -> v1.GenerateRequest:
         raise InvalidRequest(str(error).split("\n")[0][:300]) from None
 
 
-async def _as_json(responses: AsyncGenerator[Any, None]) -> AsyncGenerator[Json, None]:
+async def _as_events(
+    responses: AsyncGenerator[v1.GenerateResponse, None],
+) -> AsyncGenerator[bytes, None]:
     async with aclosing(responses):
-        async for response in responses:
-            yield json_format.MessageToDict(response)
+        yield event(json_format.MessageToDict(await anext(responses)))
+        try:
+            async for response in responses:
+                yield event(json_format.MessageToDict(response))
+        except SpecserveError as error:
+            yield event(guards.describe(error)[1])
+    yield DONE

@@ -13,10 +13,10 @@ from specserve.protocol.decoding import check_count
 _CANNOT_CHANGE_OUTPUT = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
     | {f"prompt_cache_{name}" for name in ("key", "retention", "options", "breakpoint")}
-    | {"parallel_tool_calls", "prediction", "cache_prompt", "id_slot", "timings_per_token"}
+    | {"id_slot", "timings_per_token"}
     | {"continuous_usage_stats", "include_obfuscation", "cache_control"}
     # What clients add to a reply, and then send back as history.
-    | {"annotations", "parsed", "provider_specific_fields"}
+    | {"annotations", "parsed", "parsed_arguments", "parsed_output", "provider_specific_fields"}
     # These only tune samplers of llama.cpp that must be off.
     | {"mirostat_tau", "mirostat_eta", "xtc_threshold", "dynatemp_exponent"}
     | {f"dry_{name}" for name in ("base", "allowed_length", "penalty_last_n", "sequence_breakers")}
@@ -26,16 +26,14 @@ _UNSET: Mapping[str, tuple[Any, ...]] = MappingProxyType(
     {
         **dict.fromkeys(("tools", "tool_calls", "functions", "documents", "bad_words"), ([],)),
         **dict.fromkeys(("lora", "logit_bias", "response_format"), ([], {})),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        "function_call": ("none", "auto"),
         **dict.fromkeys(("suffix", "grammar"), ("",)),
         **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z"), (1,)),
         **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
-        **dict.fromkeys(("n_probs", "n_keep", "min_keep", "priority"), (0,)),
+        **dict.fromkeys(("n_probs", "n_keep", "min_keep"), (0,)),
         **dict.fromkeys(("echo", "use_beam_search", "early_stopping"), (False,)),
-        **dict.fromkeys(("include_stop_str_in_output", "continue_final_message"), (False,)),
         **dict.fromkeys(("return_tokens_as_token_ids", "post_sampling_probs"), (False,)),
-        **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
-        **dict.fromkeys(("add_generation_prompt", "include_reasoning"), (True,)),
+        **dict.fromkeys(("spaces_between_special_tokens", "include_reasoning"), (True,)),
         "top_n_sigma": (-1, 0),
         "modalities": (["text"],),
         "verbosity": ("medium",),
@@ -53,7 +51,7 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         for name, value in (("the body", data), *data.items()):  # each bad entry would be an error
-            if isinstance(value, list | dict) and name != "prompt":
+            if isinstance(value, list | dict) and name not in ("prompt", "tokens"):
                 check_count(name[:200], value, limits.MAX_JSON_ENTRIES)
         return {
             name: value

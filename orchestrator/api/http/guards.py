@@ -1,11 +1,11 @@
 """What an HTTP request must pass before it is served, and how a refusal looks."""
 
+from collections.abc import Collection
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException as StarletteError
 
 from specserve import errors
@@ -28,7 +28,7 @@ _CODES = (
 )
 
 
-def identify(request: Request, access: Access, is_local: bool) -> bytes:
+def identify(request: Request, access: Access, is_local: bool, origins: Collection[str]) -> bytes:
     """Any web page can make a browser call a local server, even by pointing its own name at it."""
     if not access.keys:  # a page that lacks the key can do nothing
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
@@ -37,10 +37,13 @@ def identify(request: Request, access: Access, is_local: bool) -> bytes:
             is_rebound = is_local and not is_loopback(urlsplit(f"//{host}").hostname or "")
         except ValueError:
             is_foreign = is_rebound = True
-        if is_foreign or is_rebound:
-            reason = "without --api-key, only this server's own pages and address may use it"
+        is_allowed = origin is not None and (origin in origins or "*" in origins)
+        if (is_foreign or is_rebound) and not is_allowed:
+            reason = "without --api-key, only its own pages and --allowed-origins may use it"
             raise HTTPException(HTTPStatus.FORBIDDEN, reason)
-    return access.identify(request.headers.get("authorization"), request.state.certificate)
+    key = request.headers.get("x-api-key")  # as Anthropic's clients send it
+    authorization = request.headers.get("authorization") or (key and f"Bearer {key}")
+    return access.identify(authorization, request.state.certificate)
 
 
 async def read_body(request: Request) -> bytes:
@@ -69,9 +72,3 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     code = next((code for known, code in _CODES if isinstance(error, known)), status.name.lower())
     return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
-
-
-async def refuse(request: Request, error: Exception) -> JSONResponse:
-    status, body = describe(error)
-    headers = {"Retry-After": "1"} if status in (429, 503) else None
-    return JSONResponse(body, status, headers)

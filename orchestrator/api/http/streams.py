@@ -1,23 +1,38 @@
 """Ties the work of an HTTP request to its connection: a client that hangs up stops it."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
 from fastapi import Response
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from orchestrator.api.http.guards import describe
-from specserve.errors import SpecserveError
+DONE = b"data: [DONE]\n\n"
+_HEADERS = (
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+)
+
+
+def event(data: Any, name: str = "") -> bytes:
+    # In ASCII, since some clients would also end a line at U+2028.
+    line = b"data: %s\n\n" % to_json(data, ensure_ascii=True)
+    return b"event: %s\n%s" % (name.encode(), line) if name else line
 
 
 async def merge[T](
     streams: Sequence[AsyncGenerator[T, None]],
 ) -> AsyncGenerator[tuple[int, T], None]:
     """Items as they come, each with the index of its stream. The first error ends them all."""
+    if len(streams) == 1:  # which needs no task for each item
+        async with aclosing(streams[0]) as stream:
+            async for only in stream:
+                yield 0, only
+        return
     pending = {asyncio.ensure_future(anext(s, None)): index for index, s in enumerate(streams)}
     try:
         while pending:
@@ -50,7 +65,7 @@ async def while_connected[T](receive: Receive, work: Coroutine[Any, Any, T]) -> 
 class EventStream(Response):
     """Server-sent events. Nothing is sent before the first, so an early error has a status."""
 
-    def __init__(self, events: AsyncGenerator[Any, None]) -> None:
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
         super().__init__()
         self._events = events
 
@@ -59,18 +74,10 @@ class EventStream(Response):
             await while_connected(receive, self._send(send))
 
     async def _send(self, send: Send) -> None:
-        async def write(data: str, more: bool = True) -> None:
-            body = f"data: {data}\n\n".encode()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-
         async with aclosing(self._events) as events:
             first = await anext(events)
-            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            try:
-                await write(json.dumps(first))
-                async for event in events:
-                    await write(json.dumps(event))
-            except SpecserveError as error:
-                await write(json.dumps(describe(error)[1]))
-        await write("[DONE]", more=False)
+            await send({"type": "http.response.start", "status": 200, "headers": [*_HEADERS]})
+            await send({"type": "http.response.body", "body": first, "more_body": True})
+            async for data in events:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})

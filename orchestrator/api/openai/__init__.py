@@ -1,1 +1,1 @@
-"""OpenAI's requests and replies."""
+"""OpenAI's chat and completions."""

@@ -1,121 +1,141 @@
-"""GenerateResponses in OpenAI's shapes."""
+"""GenerateResponses as OpenAI's choices."""
 
 import secrets
 import time
 from collections import Counter
 from collections.abc import Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import NamedTuple
 
-from orchestrator.api.openai.requests import Chat, Generation
+from orchestrator.api.http.dialect import Json
+from orchestrator.api.http.guards import describe
+from orchestrator.api.http.streams import DONE, event
+from orchestrator.api.openai import logprobs
 from specserve import v1
 
-Json = dict[str, Any]
 _ROLE = MappingProxyType({"role": "assistant", "refusal": None})
+_OUTPUT_DETAILS = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
 
 
-class Reply:
-    """The answer to one HTTP request, whole or as chunks."""
+class Wanted(NamedTuple):
+    choices: int  # for each prompt
+    stream: bool
+    usage: bool  # in a stream
+    token_ids: bool
+    prompt_logprobs: bool
+    echoed_logprobs: bool
 
-    def __init__(self, body: Generation, first: v1.GenerateResponse) -> None:
-        self._body, self._is_chat = body, isinstance(body, Chat)
-        chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
+
+class _ChoicesReply:
+    def __init__(self, wanted: Wanted, first: v1.GenerateResponse, prefix: str, kind: str) -> None:
+        self._wanted = wanted
         self._envelope: Json = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": chat_kind if self._is_chat else "text_completion",
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "object": kind,
             "created": int(time.time()),
             "model": first.model,
             "system_fingerprint": first.system_fingerprint,
         }
-        if body.stream_options.include_usage:
+        if wanted.usage:
             self._envelope["usage"] = None  # until the last chunk
         self._totals: Counter[str] = Counter()
 
-    def wrap(self, choices: list[Json], with_usage: bool = False) -> Json:
-        usage = {"usage": self._usage()} if with_usage else {}
-        return self._envelope | {"choices": choices} | usage
+    def whole(self, responses: Sequence[v1.GenerateResponse]) -> Json:
+        choices = [self._choice(*each) for each in enumerate(responses)]
+        return self._envelope | {"choices": choices, "usage": self._usage()}
 
-    def openings(self) -> list[Json]:
-        """OpenAI's SDK needs the choices of a chat to begin in order, and with no tokens."""
-        empty = {"delta": _ROLE | {"content": ""}, "logprobs": None, "finish_reason": None}
-        indices = range(self._body.n if self._is_chat else 0)
-        return [self.wrap([{"index": index} | empty]) for index in indices]
+    def opening(self) -> list[bytes]:
+        return []
 
-    def choice(self, index: int, response: v1.GenerateResponse) -> Json:
-        choice: Json = {"index": index}
-        said = {"content": response.text}
-        if response.reasoning_content:
-            said["reasoning_content"] = response.reasoning_content
-        if not self._is_chat:
-            choice["text"] = response.text
-        elif self._body.stream:
-            choice["delta"] = said
-        else:
-            choice["message"] = _ROLE | said
-        describe = _chat_logprobs if self._is_chat else _completion_logprobs
-        choice["logprobs"] = describe(response.logprobs) if response.logprobs else None
+    def add(self, index: int, part: v1.GenerateResponse) -> list[bytes]:
+        return [event(self._envelope | {"choices": [self._choice(index, part)]})]
+
+    def ending(self) -> list[bytes]:
+        last = event(self._envelope | {"choices": [], "usage": self._usage()})
+        return [last, DONE] if self._wanted.usage else [DONE]
+
+    def failure(self, error: Exception) -> list[bytes]:
+        return [event(describe(error)[1]), DONE]
+
+    def _said(self, index: int, response: v1.GenerateResponse) -> Json:
+        raise NotImplementedError
+
+    def _choice(self, index: int, response: v1.GenerateResponse) -> Json:
+        choice = {"index": index} | self._said(index, response)
         choice["finish_reason"] = response.finish_reason or None
-        if self._body.return_token_ids:
+        if self._wanted.token_ids:
             choice["token_ids"] = list(response.token_ids)
         if response.finish_reason:
-            choice["seed"] = response.seed
-            self._count(index, response.usage)
+            choice["seed"], usage = response.seed, response.usage
+            names = ["completion_tokens", *_OUTPUT_DETAILS]
+            if index % self._wanted.choices == 0:  # a prompt counts once, however many it has
+                names += ["prompt_tokens", "cached_tokens"]
+            self._totals.update({name: getattr(usage, name) for name in names})
         return choice
-
-    def _count(self, index: int, usage: v1.Usage) -> None:
-        self._totals.update(completion=usage.completion_tokens, reasoning=usage.reasoning_tokens)
-        if index % self._body.n == 0:  # a prompt counts once, however many choices it has
-            self._totals.update(prompt=usage.prompt_tokens, cached=usage.cached_tokens)
 
     def _usage(self) -> Json:
         totals = self._totals
         return {
-            "prompt_tokens": totals["prompt"],
-            "completion_tokens": totals["completion"],
-            "total_tokens": totals["prompt"] + totals["completion"],
-            "prompt_tokens_details": {"cached_tokens": totals["cached"]},
-            "completion_tokens_details": {
-                "reasoning_tokens": totals["reasoning"],
-                # These count the caller's `prediction`, which is not used, and never our draft.
-                "accepted_prediction_tokens": 0,
-                "rejected_prediction_tokens": 0,
-            },
+            "prompt_tokens": totals["prompt_tokens"],
+            "completion_tokens": totals["completion_tokens"],
+            "total_tokens": totals["prompt_tokens"] + totals["completion_tokens"],
+            "prompt_tokens_details": {"cached_tokens": totals["cached_tokens"]},
+            "completion_tokens_details": {name: totals[name] for name in _OUTPUT_DETAILS},
         }
 
 
-def _chat_logprobs(entries: Sequence[v1.TokenLogprob]) -> Json:
-    def token(entry: v1.TokenLogprob) -> Json:
-        data = [] if entry.is_special else list(entry.token_bytes)  # so that they join to the text
-        return {"token": _text(entry), "logprob": _finite(entry), "bytes": data}
+class ChatReply(_ChoicesReply):
+    def __init__(self, wanted: Wanted, first: v1.GenerateResponse) -> None:
+        kind = "chat.completion.chunk" if wanted.stream else "chat.completion"
+        super().__init__(wanted, first, "chatcmpl", kind)
 
-    content = [token(entry) | {"top_logprobs": [*map(token, entry.top)]} for entry in entries]
-    return {"content": content, "refusal": None}
+    def whole(self, responses: Sequence[v1.GenerateResponse]) -> Json:
+        reply = super().whole(responses)
+        if self._wanted.prompt_logprobs:
+            reply["prompt_logprobs"] = logprobs.for_prompt(responses[0].prompt_logprobs)
+        return reply
+
+    def opening(self) -> list[bytes]:
+        """OpenAI's SDK needs the choices to begin in order, and with no tokens."""
+        empty = {"delta": _ROLE | {"content": ""}, "logprobs": None, "finish_reason": None}
+        choices = ({"index": index} | empty for index in range(self._wanted.choices))
+        return [event(self._envelope | {"choices": [choice]}) for choice in choices]
+
+    def _said(self, index: int, response: v1.GenerateResponse) -> Json:
+        said: Json = {"content": response.text}
+        if response.reasoning_content:
+            said["reasoning_content"] = response.reasoning_content
+        if response.tool_calls:
+            said |= {
+                "content": response.text or None,
+                "tool_calls": [*map(self._call, response.tool_calls)],
+            }
+        scores = logprobs.for_chat(response.logprobs) if response.logprobs else None
+        message = {"delta": said} if self._wanted.stream else {"message": _ROLE | said}
+        return message | {"logprobs": scores}
+
+    def _call(self, call: v1.ToolCall) -> Json:
+        described: Json = {"index": call.index} if self._wanted.stream else {}
+        function = {"arguments": call.arguments}
+        if call.id:
+            described |= {"id": call.id, "type": "function"}
+            function = {"name": call.name} | function
+        return described | {"function": function}
 
 
-def _completion_logprobs(entries: Sequence[v1.TokenLogprob]) -> Json:
-    def name(entry: v1.TokenLogprob) -> str:
-        """Part of a character is spelt as OpenAI does here, where no field has the bytes."""
-        if (text := _text(entry)).encode() == entry.token_bytes:
-            return text
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token_bytes)
+class CompletionReply(_ChoicesReply):
+    def __init__(self, wanted: Wanted, first: v1.GenerateResponse) -> None:
+        super().__init__(wanted, first, "cmpl", "text_completion")
+        self._echoed: Counter[int] = Counter()  # characters, by choice
 
-    def alternatives(entry: v1.TokenLogprob) -> Json:
-        values: Json = {}
-        for other in entry.top:  # two tokens may have one text
-            values.setdefault(name(other), _finite(other))
-        return values | {name(entry): _finite(entry)}
-
-    return {
-        "tokens": [*map(name, entries)],
-        "token_logprobs": [*map(_finite, entries)],
-        "top_logprobs": [*map(alternatives, entries)],
-        "text_offset": [entry.text_offset for entry in entries],
-    }
-
-
-def _text(entry: v1.TokenLogprob) -> str:
-    return entry.token_bytes.decode(errors="backslashreplace")
-
-
-def _finite(entry: v1.TokenLogprob) -> float:
-    return max(-9999.0, entry.logprob)  # JSON has no infinity
+    def _said(self, index: int, response: v1.GenerateResponse) -> Json:
+        said: Json = {"text": response.prompt + response.text, "logprobs": None}
+        self._echoed[index] += len(response.prompt)
+        echoed = response.prompt_logprobs if self._wanted.echoed_logprobs else ()
+        if echoed or response.logprobs:
+            offsets = [entry.text_offset for entry in echoed]
+            offsets += [entry.text_offset + self._echoed[index] for entry in response.logprobs]
+            said["logprobs"] = logprobs.for_completion([*echoed, *response.logprobs], offsets)
+        if self._wanted.prompt_logprobs:
+            said["prompt_logprobs"] = logprobs.for_prompt(response.prompt_logprobs)
+        return said

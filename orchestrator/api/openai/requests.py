@@ -5,15 +5,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StrictBool
 
 from orchestrator.api.http.body import Body
-from orchestrator.api.openai.messages import ChatMessage
-from orchestrator.api.openai.strict import close_objects
+from orchestrator.api.http.dialect import Generation, Reply, first_of
+from orchestrator.api.openai.messages import ChatMessage, Content, plain_text
+from orchestrator.api.openai.replies import ChatReply, CompletionReply, Wanted
+from orchestrator.api.openai.tools import Tool, ToolChoice, tool_options
 from specserve import v1
 from specserve.errors import require
-from specserve.options import Options, build_request
+from specserve.grammar.strict import close_objects
+from specserve.options import build_request
 from specserve.protocol import limits
-
-_MOST = 2**31 - 1  # some clients say "no limit" with a number that the wire cannot carry
-_Pairs = Annotated[list[tuple[int, StrictBool | float]], Field(fail_fast=True)]
 
 
 class StreamOptions(Body):
@@ -26,6 +26,9 @@ class NamedSchema(Body):
     strict: bool = False
     content: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
+    def constraint(self) -> dict[str, Any]:
+        return close_objects(self.content) if self.strict else self.content
+
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
@@ -36,7 +39,7 @@ class ResponseFormat(Body):
         if self.type == "text":
             return None
         if named := self.json_schema:
-            return close_objects(named.content) if named.strict else named.content
+            return named.constraint()
         require(self.content or self.type == "json_object", "response_format needs json_schema")
         return self.content or {"type": "object"}
 
@@ -46,44 +49,36 @@ class StructuredOutputs(Body):
     json_object: bool = False
     regex: str | None = None
     choices: list[str] | None = Field(default=None, alias="choice")
+    grammar: str | None = None
 
 
-class Generation(Body):
-    """What the two endpoints share. Names beyond OpenAI's follow vLLM and llama.cpp."""
+class PredictedOutput(Body):
+    type: Literal["content"] = "content"
+    content: Content
 
-    model: str | None = None
+
+class Choices(Generation):
+    """What the two endpoints share."""
+
     n: int = Field(1, ge=1, le=limits.MAX_CHOICES)
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     json_schema: dict[str, Any] | None = None
+    grammar: str | None = None
     max_completion_tokens: int | None = None
     n_predict: int | None = None
-    max_tokens: int | None = None
-    min_tokens: int | None = None
     stop: str | list[str | None] = ""
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    rule: str | None = None
-    gamma: int | None = None
-    cache_salt: str | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: int = -1
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | _Pairs | None = None
+    include_stop_str_in_output: bool | None = None
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    prediction: PredictedOutput | None = None
 
     def requests(self) -> list[v1.GenerateRequest]:
         """One for each choice. Choice i of a prompt uses the seed plus i."""
-        options, inputs, requests, size = self._options(), self.inputs(), [], 0
+        options, inputs, requests, size = self.options(), self.inputs(), [], 0
         limit = limits.MAX_CHOICES
         require(0 < len(inputs) * self.n <= limit, f"prompt times n must give 1 to {limit} choices")
         for given in inputs:
@@ -96,29 +91,22 @@ class Generation(Body):
                 requests.append(request)
         return requests
 
-    def inputs(self) -> list[dict[str, Any]]:
-        """The options that differ between the endpoints, for each prompt."""
-        raise NotImplementedError
-
-    def _options(self) -> dict[str, Any]:
-        options = {name: value for name, value in self if name in Options.__annotations__}
-        limit = _first(self.max_completion_tokens, self.n_predict, self.max_tokens, -1)
-        options["max_tokens"] = None if limit == -1 else min(limit, _MOST)
-        penalty = options["repetition_penalty"] = _first(
-            self.repetition_penalty, self.repeat_penalty
+    def options(self) -> dict[str, Any]:
+        require(
+            self.prompt_logprobs is None or not self.stream, "prompt_logprobs cannot be streamed"
         )
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        options["stop"] = [stop for stop in stops if stop]
-        if isinstance(self.logit_bias, list):  # llama.cpp's pairs, in which false forbids a token
-            options["logit_bias"] = {t: -100 if b is False else b for t, b in self.logit_bias}
-        if self.top_k:
-            options["top_k"] = min(self.top_k, _MOST)
-        if self.top_p == 0:  # OpenAI allows it, and it leaves the likeliest token
-            options |= {"top_p": None, "top_k": 1}
-        penalises = self.presence_penalty or self.frequency_penalty or penalty not in (None, 1)
-        is_whole = self.repeat_last_n == -1 or not penalises
-        require(is_whole, "repeat_last_n is not supported: penalties count the whole text")
-        return options | self._constraint()
+        own = {"stop": [stop for stop in stops if stop]}
+        prediction = {"prediction": self.prediction and plain_text(self.prediction.content, "")}
+        return super().options() | own | prediction | self._constraint()
+
+    def token_limit(self) -> int | None:
+        limit: int | None = first_of(self.max_completion_tokens, self.n_predict, self.max_tokens)
+        return limit
+
+    def wanted(self, echoes_logprobs: bool = False) -> Wanted:
+        usage, scores = self.stream_options.include_usage, self.prompt_logprobs is not None
+        return Wanted(self.n, self.stream, usage, self.return_token_ids, scores, echoes_logprobs)
 
     def _constraint(self) -> dict[str, Any]:
         given, form = self.structured_outputs, self.response_format
@@ -126,46 +114,73 @@ class Generation(Body):
         schemas = [schema for schema in schemas if schema is not None]
         schemas += [{"type": "object"}] * given.json_object
         require(len(schemas) < 2, "set only one of response_format and structured_outputs")
-        schema = schemas[0] if schemas else None
-        return {"json_schema": schema, "regex": given.regex, "choices": given.choices}
-
-
-def _first(*values: Any) -> Any:
-    """Of the spellings of one setting."""
-    return next((value for value in values if value is not None), None)
+        schema, grammar = schemas[0] if schemas else None, self.grammar or given.grammar
+        return {
+            "json_schema": schema,
+            "regex": given.regex,
+            "choices": given.choices,
+            "grammar": grammar,
+        }
 
 
 _Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
-class Completion(Generation):
+class Completion(Choices):
     prompt: str | _Ids | Annotated[list[str | _Ids], Field(max_length=limits.MAX_CHOICES)]
     max_tokens: int | None = 16
     logprobs: StrictBool | int | None = None
-    add_special_tokens: Literal[True] = True
+    tool_choice: Literal["none", "auto", None] = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    echo: bool = False
+    suffix: str | None = None
 
     def inputs(self) -> list[dict[str, Any]]:
         given: Any = self.prompt
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         prompts = [given] if is_one else given
-        is_off = self.logprobs is None or self.logprobs is False
-        shared = {"logprobs": None if is_off else int(self.logprobs or 0)}
+        shared = {"logprobs": (count := self._alternatives())}
+        if self.echo and count is not None:
+            shared["prompt_logprobs"] = max(count, self.prompt_logprobs or 0)
         return [shared | {"prompt" if isinstance(p, str) else "token_ids": p} for p in prompts]
 
+    def reply(self, first: v1.GenerateResponse) -> Reply:
+        return CompletionReply(self.wanted(self.echo and self._alternatives() is not None), first)
 
-class Chat(Generation):
+    def _alternatives(self) -> int | None:
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+
+
+class Conversation(Choices):
+    messages: list[ChatMessage] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=limits.MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def options(self) -> dict[str, Any]:
+        messages = {"messages": [message.plain() for message in self.messages]}
+        return super().options() | messages | tool_options(self.tools, self.tool_choice)
+
+
+class Chat(Conversation):
     messages: list[ChatMessage] = Field(
         min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True
     )
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_special_tokens: Literal[False] = False
+    echo: Literal[False] = False
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.MAX_LOGPROBS)
 
     def inputs(self) -> list[dict[str, Any]]:
         require(self.logprobs or not self.top_logprobs, "top_logprobs needs logprobs to be true")
-        messages = [message.plain() for message in self.messages]
-        return [{"messages": messages, "logprobs": self.top_logprobs if self.logprobs else None}]
+        return [{"logprobs": self.top_logprobs if self.logprobs else None}]
+
+    def reply(self, first: v1.GenerateResponse) -> Reply:
+        return ChatReply(self.wanted(), first)
 
 
 class Prediction(Completion):
@@ -178,3 +193,4 @@ class Prediction(Completion):
     n: Literal[1] = 1
     stream: Literal[False] = False
     logprobs: None = None
+    echo: Literal[False] = False

@@ -20,6 +20,7 @@ from specserve.engine.scheduler import Spans
 from specserve.engine.sessions import Sessions
 from specserve.errors import InvalidRequest, SpecserveError
 from specserve.grammar import Grammars, GrammarState
+from specserve.protocol.decoding import Decoding
 from specserve.rpc.priority import step_back
 
 _LEAST_PATIENCE_SECONDS = 0.01  # with one session's masks; more if a pass takes longer
@@ -30,8 +31,9 @@ _IDLE_SECONDS = 30.0  # after which the thread ends
 class _Follower:
     """One session's grammar."""
 
-    def __init__(self, grammars: Grammars, constraint: bytes, epoch: int) -> None:
-        self.epoch, self._state = epoch, GrammarState(grammars, constraint)
+    def __init__(self, grammars: Grammars, decoding: Decoding, epoch: int) -> None:
+        self.epoch = epoch
+        self._state = GrammarState(grammars, decoding.constraint, decoding.constraint_lead)
         self.output: list[int] = []
         self._paths: list[list[int]] = []
         self._answers: dict[tuple[int, ...], bytes] = {}  # for this output, by draft tokens
@@ -140,15 +142,13 @@ class GrammarMasks:
     def _ask(self, slot: int, outputs: int) -> _Follower:
         session, record = self._sessions.by_slot[slot], self._sessions.records[slot]
         if session.grammar is None or session.grammar.epoch != record["epoch"]:
-            session.grammar = _Follower(
-                self._grammars, session.decoding.constraint, record["epoch"]
-            )
+            session.grammar = _Follower(self._grammars, session.decoding, record["epoch"])
         follower: _Follower = session.grammar
         paths: list[list[int]] = [[]]
         tree = record["tree"][: record["nodes"]].tolist()
         for token, parent in zip(tree, record["parents"].tolist(), strict=False):
             paths.append([*paths[parent + 1], token])
-        start = session.decoding.prompt_length + len(follower.output)
+        start = session.decoding.constraint_start + len(follower.output)
         new = self._sessions.tokens[slot, start : record["length"]].tolist()
         follower.ask(new, paths[-outputs:])
         return follower

@@ -182,6 +182,19 @@ def test_quantising_on_request_is_as_close_as_its_bits_allow(ops, model, family)
         assert 1e-4 < fine < 0.05 < rough < 0.4
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [GPTQ | {"desc_act": True}, {"quant_method": "awq", "bits": 4, "group_size": 64}],
+    ids=["gptq", "awq"],
+)
+async def test_a_seed_gives_one_text_with_any_draft(cluster, model, tmp_path, settings):
+    pack(model("llama", **WIDE), folder := tmp_path / "m", **settings)
+    client = await cluster.serve(str(folder), str(folder))
+    request = {"prompt": "the fox", "seed": 1, "max_tokens": 40, "ignore_eos": True}
+    plain, drafted = [await client.generate(**request, gamma=gamma) for gamma in (0, 5)]
+    assert plain.token_ids == drafted.token_ids and drafted.mean_acceptance_length > 4
+
+
 async def test_quantising_makes_another_version(cluster, model):
     targets = [await cluster.target(model(), quantization=q) for q in (None, "int8", "int4")]
     assert len({(await target.info()).fingerprint for target in targets}) == 3

@@ -1,0 +1,28 @@
+"""Gives each HTTP request its id, and counts the answers by status."""
+
+import secrets
+from collections.abc import Callable
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from specserve.rpc.logs import REQUEST_ID
+
+
+class Tagging:
+    def __init__(self, app: ASGIApp, count: Callable[[int], None]) -> None:
+        self._app, self._count = app, count
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope).get("x-request-id", "")
+        name = scope["request_id"] = given if REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
+
+        async def tagged(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._count(message["status"])
+                # Anthropic's clients read the second.
+                tags = [(header, name.encode()) for header in (b"x-request-id", b"request-id")]
+                message["headers"] = [*message["headers"], *tags]
+            await send(message)
+
+        await self._app(scope, receive, tagged)

@@ -1,0 +1,42 @@
+"""Reads the schema of a tool's arguments."""
+
+import json
+import re
+
+from specserve import v1
+from specserve.errors import InvalidRequest, require
+from specserve.grammar.dead_ends import remove_dead_ends
+from specserve.grammar.schema import read_schema
+from specserve.grammar.size import check_size
+from specserve.grammar.strict import close_objects
+from specserve.grammar.subschemas import ANNOTATIONS, Schema, walk
+
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and backreferences
+
+
+def without_annotations(tool: v1.Tool) -> str:
+    """Its parameters, which are mostly descriptions that a grammar has no use for."""
+    root = _read(tool)
+    for node in walk(root):
+        for keyword in node.keys() & ANNOTATIONS:
+            del node[keyword]
+    return json.dumps(root, separators=(",", ":"))
+
+
+def read_parameters(tool: v1.Tool) -> Schema:
+    """Unless it is strict, no tool is refused for a pattern that cannot be enforced."""
+    root = _read(tool)
+    require(root.setdefault("type", "object") == "object", "parameters must describe an object")
+    for node in walk(root):
+        if not tool.strict and _NOT_REGULAR.search(str(node.get("pattern"))):
+            del node["pattern"]
+    check_size(root)
+    remove_dead_ends(root)
+    return close_objects(root) if tool.strict else root
+
+
+def _read(tool: v1.Tool) -> Schema:
+    try:
+        return read_schema(tool.parameters or '{"properties": {}, "additionalProperties": false}')
+    except InvalidRequest:
+        raise InvalidRequest(f"tools: {tool.name}: parameters must be a JSON object") from None
