@@ -1,115 +1,125 @@
-// Model output only ever goes into text nodes, so it cannot become markup.
+// The conversation, and the race against plain decoding.
+
+import { Answer, element } from "./answer.js";
+import { KeyNeeded, generate, isHealthy, models } from "./api.js";
+import { buildRequest, checkSettings, chosenModel, offerModels } from "./settings.js";
 
 const $ = (id) => document.getElementById(id);
+const PATIENCE_MS = 1000;
+const WAITING = "Waiting for a model to come into service…";
+const READING = "Reading the prompt…";
+let history = [];
 let running = null;
 
-async function call(path, options = {}) {
-  const headers = $("key").value ? { authorization: `Bearer ${$("key").value}` } : {};
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) $("key-field").hidden = false;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+function say(text, isFailure = false) {
+  Object.assign($("verdict"), { textContent: text, className: isFailure ? "failed" : "" });
 }
 
-async function servedModel() {
-  const [model] = (await (await call("v1/models")).json()).data;
-  $("model").textContent = model.id;
-  return model;
+function report(error) {
+  if (error instanceof KeyNeeded) {
+    $("key-field").hidden = false;
+    $("key").focus();
+  }
+  say(error.message, true);
 }
 
-async function* events(request) {
-  const options = { method: "POST", body: JSON.stringify(request), signal: running.signal };
-  const reader = (await call("generate", options)).body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
-    const blocks = (unfinished + chunk.value).split("\n\n");
-    unfinished = blocks.pop();
-    for (const data of blocks.map((block) => block.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
-      yield event;
+// With no target in service, the orchestrator holds this call until there is one.
+async function loadModels(signal) {
+  const timer = setTimeout(say, PATIENCE_MS, WAITING);
+  try {
+    offerModels(await models($("key").value, signal));
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
+async function stream(answer, request) {
+  const log = $("conversation");
+  say(READING);
+  setTimeout(async () => {
+    const isReading = () => $("verdict").textContent === READING;
+    if (isReading() && !(await isHealthy()) && isReading()) say(WAITING);
+  }, PATIENCE_MS);
+  for await (const event of generate(request, $("key").value, running.signal)) {
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
+    say("");
+    answer.add(event);
+    if (isAtEnd) log.scrollTop = log.scrollHeight;
+  }
+}
+
+function judge(fast, plain, rule) {
+  const isSame = fast.text === plain.text && fast.thinking === plain.thinking;
+  if (!isSame && rule === "coupled") throw new Error(`The texts differ, with seed ${fast.last.seed}.`);
+  const texts = isSame ? "The texts match." : `Under the ${rule} rule, a seed's text depends on the draft.`;
+  if (!fast.last.numDraftTokens) return `${texts} No draft tokens were used, so both runs were plain.`;
+  if (!fast.tokens || !plain.tokens) return `${texts} The answer is too short to time.`;
+  const ratio = fast.tokens / fast.seconds / (plain.tokens / plain.seconds);
+  return `${texts} ${ratio.toFixed(2)}× the speed of plain decoding.`;
+}
+
+async function send(compares) {
+  checkSettings();
+  await loadModels(running.signal);
+  const question = { role: "user", content: $("prompt").value };
+  const request = buildRequest([...history, question]);
+  const [asked, answered] = ["user", "assistant"].map((role) => element("div", "", `turn ${role}`));
+  const fast = new Answer("Speculative");
+  asked.append(element("pre", question.content));
+  answered.append(fast.panel);
+  $("conversation").append(asked, answered);
+  answered.scrollIntoView({ block: "end" });
+  $("prompt").value = "";
+  try {
+    await stream(fast, request);
+  } finally {
+    if (fast.last.tokenIds) {
+      history.push(question, { role: "assistant", content: fast.text, reasoningContent: fast.thinking });
+    } else {
+      // Nothing came, so the message goes back to be sent again.
+      [asked, answered].forEach((turn) => turn.remove());
+      $("prompt").value ||= question.content;
     }
   }
-  throw new Error("The connection closed before the output ended.");
-}
-
-function element(tag, text, className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
-}
-
-// Streams one output into a panel. Times start at the first token: the second run finds the
-// prompt already cached, so counting it would be unfair.
-async function show(panel, request) {
-  const counts = { draft: 0, correction: 0, bonus: 0 };
-  const result = { text: "", seconds: 0 };
-  let started, tokens = 0;
-  for await (const event of events(request)) {
-    event.pieces.forEach((piece, index) => {
-      const origin = event.origins[index].replace("ORIGIN_", "").toLowerCase();
-      counts[origin] += 1;
-      if (piece.rejected) panel.querySelector("pre").append(element("del", piece.rejected.join("|")));
-      if (piece.reasoningContent) panel.querySelector("pre").append(element("i", piece.reasoningContent, origin));
-      panel.querySelector("pre").append(element("span", piece.text ?? "", origin));
-    });
-    if (started) tokens += event.tokenIds.length;
-    started ??= performance.now();
-    result.text += (event.reasoningContent ?? "") + (event.text ?? "");
-    result.seconds = (performance.now() - started) / 1000;
-    result.seed = event.seed ?? "0";
-
-    const judged = counts.draft + counts.correction;
-    panel.querySelector(".figures").textContent = [
-      `${result.seconds.toFixed(1)} s`,
-      tokens && `${(tokens / result.seconds).toFixed(1)} tokens/s`,
-      judged && `${Math.round((100 * counts.draft) / judged)}% accepted`,
-    ].filter(Boolean).join(" · ");
-  }
-  return result;
-}
-
-async function run(compare) {
-  const content = $("prompt").value;
-  const { id, has_chat_template: hasTemplate } = await servedModel();
-  const request = {
-    model: id,
-    ...(hasTemplate ? { messages: [{ role: "user", content }] } : { prompt: content }),
-    maxTokens: $("max-tokens").valueAsNumber,
-    sampling: { temperature: $("temperature").valueAsNumber, seed: $("seed").value || undefined },
-    trace: true,
-  };
-  const fast = await show($("speculative"), request);
-  if (!compare) return `Seed ${fast.seed}.`;
-
-  const sampling = { ...request.sampling, seed: fast.seed };
-  const plain = await show($("plain"), { ...request, sampling, gamma: 0 });
-  if (plain.text !== fast.text) throw new Error(`The texts differ, with seed ${fast.seed}.`);
-  const times = `${fast.seconds.toFixed(1)} s against ${plain.seconds.toFixed(1)} s`;
-  const ratio = (plain.seconds / fast.seconds).toFixed(2);
-  return `The texts match. ${times}: ${ratio}× the speed of plain decoding. Seed ${fast.seed}.`;
+  const seed = fast.last.seed ?? "0";
+  const note = chosenModel().has_chat_template ? "" : " This model only continues a text.";
+  if (!compares) return `Seed ${seed}.${note}`;
+  const plain = new Answer("Plain");
+  answered.append(plain.panel);
+  await stream(plain, { ...request, sampling: { ...request.sampling, seed }, gamma: 0 });
+  return `${judge(fast, plain, request.rule)} Seed ${seed}.`;
 }
 
 function setRunning(controller) {
   running = controller;
-  $("generate").disabled = $("compare").disabled = Boolean(controller);
+  for (const id of ["generate", "compare", "clear"]) $(id).disabled = Boolean(controller);
   $("stop").disabled = !controller;
 }
 
-$("settings").addEventListener("submit", async (event) => {
+$("composer").addEventListener("submit", async (event) => {
   event.preventDefault();
-  const compare = event.submitter === $("compare");
-  document.querySelectorAll("pre, .figures, #verdict").forEach((node) => node.replaceChildren());
-  $("plain").hidden = !compare;
-  $("verdict").className = "";
+  if (running) return;
   setRunning(new AbortController());
+  say("");
   try {
-    $("verdict").textContent = await run(compare);
+    say(await send(event.submitter === $("compare")));
   } catch (error) {
-    const wasStopped = running.signal.aborted;
-    $("verdict").className = wasStopped ? "" : "failed";
-    $("verdict").textContent = wasStopped ? "Stopped." : error.message;
+    if (running.signal.aborted) say("Stopped.");
+    else report(error);
   }
   setRunning(null);
 });
+$("prompt").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("composer").requestSubmit();
+});
 $("stop").addEventListener("click", () => running.abort());
-servedModel().catch((error) => ($("verdict").textContent = error.message));
+$("clear").addEventListener("click", () => {
+  history = [];
+  $("conversation").replaceChildren();
+  say("");
+});
+$("settings").addEventListener("submit", (event) => event.preventDefault());
+
+const refresh = () => loadModels().then(() => running || say(""), (error) => running || report(error));
+$("key").addEventListener("change", refresh);
+refresh();
