@@ -18,6 +18,7 @@ from specserve_cli import display, flags
 from specserve_cli.batch import Composer, composer, run_prompts
 from specserve_cli.deployment import open_client
 from specserve_cli.prompts import Prompt, read_prompts
+from specserve_cli.race import race
 
 
 @click.command()
@@ -35,6 +36,9 @@ from specserve_cli.prompts import Prompt, read_prompts
 @click.option(
     "--verbose", "-v", is_flag=True, help="Colour tokens by who produced them, and show the speed."
 )
+@click.option(
+    "--benchmark", "-b", is_flag=True, help="Time the target alone, each rule and the draft alone."
+)
 @click.option("--max-tokens", "--max_tokens", "-M", type=click.IntRange(1), default=512)
 @click.option("--temperature", type=float, help="0 is greedy. Default: the model's, or 1.")
 @click.option("--stop", multiple=True, help="Stop at this text. May be repeated.")
@@ -46,6 +50,11 @@ def generate(prompt: str | None, input_text: str | None, file: Path | None, **gi
     defaults = {name: value for name, value in given.items() if name in Options.__annotations__}
     read_decoding(v1.Decoding(sampling=build_request(**defaults).sampling), 1)  # before models load
     prompts = read_prompts(file) if file else [Prompt(1, {"prompt": _text(prompt, input_text)})]
+    if given["benchmark"]:
+        if file:
+            raise click.UsageError("--benchmark times one prompt; `specserve bench` times a file")
+        race(given, lambda client: composer(client, defaults, given["raw"])(prompts[0]))
+        return
 
     with open_client(given) as client:
         compose = composer(client, defaults, given["raw"])

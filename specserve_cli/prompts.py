@@ -6,9 +6,9 @@ from typing import Any
 
 from specserve.errors import InvalidRequest, require
 from specserve.options import Options
-from specserve_cli import json_records, table_records
+from specserve_cli import batch_records, json_records, table_records
 
-_LABELS = ("id", "question_id", "category", "columns")
+_LABELS = ("id", "custom_id", "question_id", "category", "columns")
 _OPTIONS = frozenset({"prompt", *Options.__annotations__})
 
 
@@ -18,11 +18,12 @@ class Prompt:
     options: dict[str, Any] = field(default_factory=dict)  # for the client
     labels: dict[str, Any] = field(default_factory=dict)  # repeated in the results
     error: str = ""
+    is_raw: bool = False
 
     def request(self, defaults: dict[str, Any], as_chat: bool) -> dict[str, Any]:
         require(not self.error, self.error)
         options = defaults | self.options
-        if as_chat and options.get("prompt"):
+        if as_chat and not self.is_raw and options.get("prompt"):
             require("messages" not in options, "set only one of prompt and messages")
             options["messages"] = [{"role": "user", "content": options.pop("prompt")}]
         return options
@@ -54,6 +55,8 @@ def _prompt(line: int, record: Any) -> Prompt:
     labels = {name: record[name] for name in _LABELS if name in record}
     given = {k: v for k, v in record.items() if v is not None and k not in _LABELS}
     try:
+        if batch_records.is_batch_request(given):
+            return Prompt(line, batch_records.options(given), labels, is_raw=True)
         return Prompt(line, _options(given), labels)
     except InvalidRequest as error:
         return Prompt(line, labels=labels, error=str(error))

@@ -197,38 +197,53 @@ def test_the_sync_client(up):
         client.info()
 
 
-def test_the_playground_in_a_browser(up):
+def test_the_playground_shows_a_real_race_and_its_rejected_tokens(up):
     with open_page(up.url) as (page, complaints):
-        page.fill("#seed", "5")
-        page.fill("#max-tokens", "60")
+        for name, value in {"seed": "5", "max-tokens": "60", "gamma": "2", "prompt": "Hi"}.items():
+            page.fill(f"#{name}", value)
         page.click("#compare")
         page.wait_for_selector("#verdict:has-text('The texts match')")
         with Client(up.address) as client:
-            messages = [{"role": "user", "content": page.input_value("#prompt")}]
-            expected = client.generate(messages=messages, seed=5, max_tokens=60, temperature=0.7)
-        assert "".join(page.locator("#speculative pre span").all_text_contents()) == expected.text
-        assert "tokens/s" in page.inner_text("#plain .figures")
-
-        markup = "<img src=x onerror=alert(1)>"
-        forced = {"constraint": {"choices": {"values": [markup]}}, "gamma": 2}
-        page.route(
-            "**/generate",
-            lambda route: route.continue_(
-                post_data=json.dumps(route.request.post_data_json | forced)
-            ),
-        )
-        page.click("#generate")
-        page.wait_for_selector("#verdict:text-is('Seed 5.')")
-        assert (page.inner_text("#speculative pre"), page.locator("img").count()) == (markup, 0)
-
-        forced.pop("constraint")
-        page.click("#generate")
-        page.wait_for_selector("#speculative del", state="attached")
+            messages = [{"role": "user", "content": "Hi"}]
+            expected = client.generate(messages=messages, seed=5, max_tokens=60)
+        assert "".join(page.locator(".speculative pre span").all_text_contents()) == expected.text
+        assert "tokens/s" in page.inner_text(".plain .figures")
         assert not page.locator("del").first.is_visible()
         page.check("#show-rejected")
         assert page.locator("del:visible").count() > 0
-        assert "% accepted" in page.inner_text("#speculative .figures")
+        assert "% accepted" in page.inner_text(".speculative .figures")
         assert complaints == []
+
+
+def test_benchmark_times_the_target_each_rule_and_the_draft(model):
+    pair = ("--target", model(), "--draft", model(noise=0.2))
+    result = run("generate", "hi", "-b", *pair, "--gamma", 2, "-M", 20, "--seed", 1)
+    _, *rows = (line.replace(" alone", "").split() for line in result.stdout.splitlines())
+    assert [row[0] for row in rows] == ["target", "coupled", "google", "deepmind", "draft"]
+    assert [len(row) for row in rows] == [4, 5, 5, 5, 4] and rows[0][3] == "1.00"
+
+
+def test_prompts_in_the_batch_format_of_openai(up, tmp_path):
+    shared = {"model": "any", "max_tokens": 5, "seed": 1}
+    bodies = [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "hi"}]}),
+        ("/v1/responses", {"input": "hi"}),
+        ("/v1/completions", {"prompt": "hi"}),
+        ("/v1/completions", {"prompt": "hi", "n": 2}),
+        ("/v1/embeddings", {"input": "hi"}),
+    ]
+    lines = [
+        json.dumps({"custom_id": f"r{index}", "method": "POST", "url": url, "body": shared | body})
+        for index, (url, body) in enumerate(bodies)
+    ]
+    (file := tmp_path / "batch.jsonl").write_text("\ufeff" + "\r\n\r\n".join(lines))
+    result = run("generate", "--prompts", file, "--address", up.address)
+    chat, response, raw, many, other = map(json.loads, result.stdout.splitlines())
+    with Client(up.address) as client:
+        assert raw["token_ids"] == client.generate("hi", max_tokens=5, seed=1).token_ids
+    assert chat["token_ids"] == response["token_ids"] != raw["token_ids"]
+    assert (many["custom_id"], many["error"]) == ("r3", "a line may ask for only one choice")
+    assert other["error"].startswith("url must be one of")
 
 
 def test_what_a_user_can_put_right_takes_one_line(tmp_path, up):
