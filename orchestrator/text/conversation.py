@@ -87,6 +87,8 @@ def _turn(message: v1.Message, form: CallFormat | None, names: dict[str, str]) -
 
 
 def _write_calls(turn: _Json, form: CallFormat) -> None:
+    if turn["role"] == "tool":
+        turn["content"] = form.result.format(turn["content"])
     if calls := turn.pop("tool_calls", None):
         texts = (
             f"{usual_text(form.before_name)}{call['name']}{usual_text(form.after_name)}"

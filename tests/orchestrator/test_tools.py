@@ -111,13 +111,14 @@ async def test_a_model_that_babbles_still_makes_valid_calls(cluster, model, name
 @each_family
 async def test_once_a_call_is_opened_it_cannot_go_wrong(talker, name):
     family, speaker = FAMILIES[name], await talker(name)
-    for wrong in (family.call.replace("weather", "whether"), family.call.replace("2", "9")):
-        speaker.says(wrong)
+    for right, wrong in (("weather", "whether"), ("2", "9"), ("days", "daze")):
+        speaker.says(family.call.replace(right, wrong))
         replies = [await speaker.ask(gamma=gamma, max_tokens=900) for gamma in (0, 6)]
         assert replies[0].token_ids == replies[1].token_ids
         assert replies[0].tool_calls[0].name in ("weather", "clock")
-        if "9" in wrong:
-            assert calls_of(replies[0])[0][1]["days"] <= 7
+        if right != "weather":
+            closed = WEATHER["parameters"] | {"additionalProperties": False}
+            jsonschema.validate(calls_of(replies[0])[0][1], closed)
 
 
 @each_family
@@ -225,8 +226,11 @@ async def test_a_template_that_has_no_place_for_calls_gets_them_in_the_text(clus
     )
     client = await cluster.serve(model(template=template))
     calls = [{"name": "weather", "arguments": ARGUMENTS}, {"name": "clock"}]
-    tokens = await client.tokenize(messages=[{"role": "assistant", "tool_calls": calls}])
-    assert (await client.detokenize(tokens)).endswith(f"<s>{FAMILIES['hermes'].two_calls}")
+    turns = [{"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": "{}"}]
+    tokens, result = await client.tokenize(messages=turns), "<tool_response>\n{}\n</tool_response>"
+    assert (await client.detokenize(tokens)).endswith(
+        f"<s>{FAMILIES['hermes'].two_calls}<s>{result}"
+    )
 
 
 async def test_tools_that_cannot_be_used_are_refused_with_the_cause(talker, cluster, model):

@@ -12,7 +12,6 @@ WEATHER = {
         "type": "object",
         "properties": {"city": {"type": "string"}, "days": {"type": "integer", "maximum": 7}},
         "required": ["city"],
-        "additionalProperties": False,
     },
 }
 CLOCK = {"name": "clock"}

@@ -38,6 +38,7 @@ class CallFormat:
     between: Parts = ()  # with none, an answer has one call at most
     ending: Parts = ()
     unsaid: tuple[str, ...] = ()  # markers around text that comes before a call
+    result: str = "{}"  # around a tool's result, where the template adds nothing
     id_length: int | None = None  # if the template insists on one
 
 
@@ -48,6 +49,7 @@ _HERMES = CallFormat(
     after_name=('", "arguments": ',),
     after_arguments=("}", SPACE, "</tool_call>"),
     between=(SPACE, "<tool_call>"),
+    result="<tool_response>\n{}\n</tool_response>",
 )
 _MISTRAL = CallFormat(
     signs=("[TOOL_CALLS]", "[ARGS]"),

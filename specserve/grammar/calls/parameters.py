@@ -27,6 +27,8 @@ def read_parameters(tool: v1.Tool) -> Schema:
     """Unless it is strict, no tool is refused for a pattern that cannot be enforced."""
     root = _read(tool)
     require(root.setdefault("type", "object") == "object", "parameters must describe an object")
+    if "properties" in root and not root.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+        root.setdefault("additionalProperties", False)  # a function fails on an invented argument
     for node in walk(root):
         if not tool.strict and _NOT_REGULAR.search(str(node.get("pattern"))):
             del node["pattern"]
@@ -37,6 +39,6 @@ def read_parameters(tool: v1.Tool) -> Schema:
 
 def _read(tool: v1.Tool) -> Schema:
     try:
-        return read_schema(tool.parameters or '{"properties": {}, "additionalProperties": false}')
+        return read_schema(tool.parameters or '{"properties": {}}')
     except InvalidRequest:
         raise InvalidRequest(f"tools: {tool.name}: parameters must be a JSON object") from None
