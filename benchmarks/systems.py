@@ -64,7 +64,7 @@ def events(port, path, body):
 class Specserve:
     def __init__(self, address, client, http_port, child):
         self.address = address
-        self.client, self.child, self._http_port = client, child, http_port
+        self.client, self.child, self.http_port = client, child, http_port
 
     def __call__(self, prompt, **options):
         return time_request(self.client, {"token_ids": prompt, **options})
@@ -74,7 +74,7 @@ class Specserve:
 
     def over_http(self, prompt, **options):
         body = {"prompt": prompt, "stream": True, "return_token_ids": True, **options}
-        chunks = events(self._http_port, "/v1/completions", body)
+        chunks = events(self.http_port, "/v1/completions", body)
         return time_stream(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
 
 

@@ -1,6 +1,7 @@
 """Gets each round's proposals: none, fresh ones, or one drafted while the target was busy."""
 
 import asyncio
+import functools
 import time
 
 from orchestrator.fleet import placement, sessions
@@ -64,6 +65,11 @@ class Drafter:
         for stream in streams:
             if stream.proposal is not None:
                 continue
+            if stream.prediction:
+                best_length = functools.partial(self._planner.best_chain, len(streams))
+                stream.proposal = stream.prediction.propose(stream.tokens, best_length)
+                if stream.proposal:
+                    continue
             stream.proposal, length = NO_PROPOSAL, len(stream.tokens) + 1
             if now < stream.no_draft_until or length >= stream.final_length:
                 continue

@@ -15,7 +15,7 @@ import numpy as np
 from orchestrator.fleet.sessions import Answer
 from orchestrator.speculation.costs import MAX_ROWS, PassCosts
 from specserve import v1
-from specserve.protocol.limits import MAX_TREE_NODES
+from specserve.protocol.limits import MAX_GAMMA, MAX_TREE_NODES
 
 _ALLOWANCE, _EXPLORING = 0.03, 0.01  # shares of the time: while it wins, and while it loses
 _IN_STEP = 0.8  # of what a batch gains on average, that its slowest request gains too
@@ -154,6 +154,15 @@ class Planner:
             token_ms=token_ms,
             saving_ms=(1 - 1 / record.speedup) * plain_ms / load if wins else np.inf,
         )
+
+    def best_chain(self, load: int, chance: float) -> int:
+        """The length that gives most tokens a second, if each is kept with that chance."""
+        if not self.costs.passes:
+            return 1
+        lengths = np.arange(1, MAX_GAMMA + 1)
+        costs = self.costs.lowest if load <= _FEW else self.costs.likely
+        times = costs(self._others + load * (1 + lengths)) + self._trip_ms
+        return int(lengths[np.argmax((1 + np.cumsum(chance**lengths)) / times)])
 
     def should_split(self, rows: int, away_ms: float) -> bool:
         """Whether two passes of half the rows take no longer than one and the wait for the next."""

@@ -50,7 +50,7 @@ class Stream:
         self._reader: asyncio.Future[None] | None = None
 
         has_prediction = request.prediction and request.gamma != 0
-        self._prediction = Prediction(request) if has_prediction else None
+        self.prediction = Prediction(request) if has_prediction else None
         self.scoring = echo if echo and echo.count is not None else None  # until the prompt ends
         if echo:
             self.put(echo.start())
@@ -78,7 +78,7 @@ class Stream:
         if self.drafted_to == len(self.tokens):
             self.drafted_to += len(tokens)
         self.tokens += tokens
-        self.proposal = self._prediction.propose(self.tokens) if self._prediction else None
+        self.proposal = None
 
     def score(self, echo: Echo, verdict: Verdict) -> None:
         """A prompt is scored as a proposal, all of which is kept."""
@@ -89,7 +89,7 @@ class Stream:
     def constrain(self, decoding: v1.Decoding) -> None:
         """The tokens that were drawn after its start, without it, are dropped."""
         del self.tokens[decoding.constraint_start :]
-        self.drafted_to, self.proposal = min(self.drafted_to, len(self.tokens)), None
+        self.drafted_to = min(self.drafted_to, len(self.tokens))
         self.reopen(decoding, self.request.logprobs)
 
     def reopen(self, decoding: v1.Decoding, logprobs: int | None) -> None:
@@ -108,7 +108,7 @@ class Stream:
         if self.scoring:
             self.scoring = None
             self.reopen(request.decoding_message, request.logprobs)
-        self.advance([])
+        self.proposal = None
         if not request.max_tokens:
             self.put(self.output.finish_empty())
 

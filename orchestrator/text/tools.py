@@ -4,9 +4,8 @@ import re
 
 from orchestrator.fleet.served_model import ServedModel
 from specserve import v1
-from specserve.errors import require
+from specserve.errors import InvalidRequest, require
 from specserve.grammar.calls.formats import FORMATS, TOOL_NAME
-from specserve.grammar.calls.parameters import without_annotations
 
 _CHOICES = ("auto", "none", "required")
 
@@ -21,7 +20,9 @@ def shown_tools(message: v1.GenerateRequest, model: ServedModel) -> list[v1.Tool
         require(re.fullmatch(TOOL_NAME, name), f"tools: the name {name[:130]!r} {reason}")
     require(len(set(names)) == len(names), "tools must have different names")
     if unknown := sorted(set(message.allowed_tools).difference(names)):
-        require(False, f"tool_choice names {unknown[0][:130]!r}, which is not among the tools")
+        raise InvalidRequest(
+            f"tool_choice names {unknown[0][:130]!r}, which is not among the tools"
+        )
     if not names or choice == "none":
         return []
     require_format(model)
@@ -42,13 +43,10 @@ def read_calls(message: v1.GenerateRequest, model: ServedModel) -> v1.Calls | No
     is_either = message.constraint.ByteSize() and message.tool_choice != "required"
     reason = "this model cannot have both tools and a constraint on its answer"
     require(not is_either or FORMATS[model.call_format].openings, reason)
+    bare = model.grammars.bare_tools(tuple(tool.SerializeToString() for tool in tools))
     allowed = set(message.allowed_tools)
     return v1.Calls(
         format=model.call_format,
-        tools=[
-            v1.Tool(name=tool.name, parameters=without_annotations(tool), strict=tool.strict)
-            for tool in tools
-            if tool.name in allowed or not allowed
-        ],
+        tools=[tool for tool in bare if tool.name in allowed or not allowed],
         is_parallel=message.parallel_tool_calls or not message.HasField("parallel_tool_calls"),
     )

@@ -29,13 +29,14 @@ async def test_a_prediction_is_found_again_after_each_edit(cluster, model, rule)
     start, middle, end = words(0, 25), words(1, 25), words(2, 25)
     client = await reciting(cluster, model, text := f"{start} NEW{middle}{end}", http_port=0)
     prediction = f"{start}{middle} GONE{end}"
-    reply = await client.generate(token_ids=[5], prediction=prediction, rule=rule)
+    reply = await client.generate(token_ids=[5], prediction=prediction, rule=rule, gamma=32)
     usage = reply.usage
     assert reply.text == text and usage.completion_tokens > 10 * reply.timings.rounds
     assert usage.accepted_prediction_tokens > 0.9 * usage.completion_tokens
     assert 0 < usage.rejected_prediction_tokens < 80
 
     api, given = await cluster.openai(), {"prediction": {"type": "content", "content": prediction}}
+    given["gamma"] = 32
     reply = await api.completions.create(model="", prompt=[5], max_tokens=500, extra_body=given)
     details = reply.usage.completion_tokens_details
     assert details.accepted_prediction_tokens == usage.accepted_prediction_tokens
@@ -50,7 +51,8 @@ async def test_no_prediction_changes_the_text_and_a_misleading_one_is_given_up(c
     for prediction in (expected.text, expected.text[40:], "x", misleading):
         reply = await client.generate(**request, prediction=prediction)
         assert reply.token_ids == expected.token_ids
-    assert reply.usage.rejected_prediction_tokens < 60
+    reply = await client.generate(**request, prediction=misleading, gamma=4)
+    assert reply.usage.rejected_prediction_tokens < 40
 
 
 async def test_suffix_fills_in_the_middle(cluster, model):

@@ -107,6 +107,17 @@ def test_one_stall_of_the_draft_does_not_stop_speculation():
     assert simulation.speedup(length=300) > 0.8 * usual > 1.5
 
 
+def test_a_prediction_is_cut_to_what_its_rows_are_worth():
+    lengths = []
+    for machine in (SMOOTH, GPU):
+        planner = Planner()
+        for rows in [*range(1, 40)] * 4:
+            planner.costs.observe(rows, machine.verify_ms(rows))
+        lengths.append([planner.best_chain(1, chance) for chance in (0.5, 0.9, 0.999)])
+    (doubtful, fair, sure), on_a_gpu = lengths
+    assert doubtful < fair <= 14 <= sure and on_a_gpu[1] > 25
+
+
 def test_a_batch_is_split_only_where_the_target_would_wait_for_longer():
     planner = Planner()
     for rows in (1, 2, 128, 256):

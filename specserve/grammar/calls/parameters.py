@@ -14,13 +14,16 @@ from specserve.grammar.subschemas import ANNOTATIONS, Schema, walk
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and backreferences
 
 
-def without_annotations(tool: v1.Tool) -> str:
-    """Its parameters, which are mostly descriptions that a grammar has no use for."""
-    root = _read(tool)
-    for node in walk(root):
-        for keyword in node.keys() & ANNOTATIONS:
-            del node[keyword]
-    return json.dumps(root, separators=(",", ":"))
+def without_annotations(tools: tuple[bytes, ...]) -> list[v1.Tool]:
+    """Of serialised tools, which are mostly descriptions that a grammar has no use for."""
+    bare = [*map(v1.Tool.FromString, tools)]
+    for tool in bare:
+        root = _read(tool)
+        for node in walk(root):
+            for keyword in node.keys() & ANNOTATIONS:
+                del node[keyword]
+        tool.description, tool.parameters = "", json.dumps(root, separators=(",", ":"))
+    return bare
 
 
 def read_parameters(tool: v1.Tool) -> Schema:
