@@ -13,6 +13,7 @@ from specserve_cli import flags
 from specserve_cli.deployment import open_client
 from specserve_cli.measure import summarise, time_request
 
+_WARM_UP = 64  # tokens, in which a new planner learns what rounds cost
 _Compose = Callable[[Client], dict[str, Any]]
 
 
@@ -37,6 +38,7 @@ def race(given: dict[str, Any], compose: _Compose) -> None:
 def _runs(given: dict[str, Any], compose: _Compose) -> Iterator[tuple[str, Client, dict[str, Any]]]:
     with open_client(given) as client:
         options = compose(client)
+        client.generate(**options | {"max_tokens": _WARM_UP})  # or the first rule would pay for it
         yield "target alone", client, options | {"gamma": 0}
         for rule in RULES:
             yield rule, client, options | {"rule": rule}

@@ -24,6 +24,8 @@ def read_prompt(
 ) -> tuple[list[int], v1.Thinking | None]:
     """The tokens, and how the model marks its thinking if it may think before it answers."""
     given = [name for name in ("prompt", "messages", "token_ids") if getattr(message, name)]
+    if not (given or must_fit):
+        return [], None
     require(given or message.suffix, "prompt is empty: set one of prompt, messages and token_ids")
     require(len(given) < 2, f"set only one of {' and '.join(given)}")
     field, limit, thinking = given[0] if given else "prompt", model.context_length - 1, None

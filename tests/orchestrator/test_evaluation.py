@@ -1,5 +1,6 @@
 """What evaluation tools need: the prompt's log probabilities, and its tokens."""
 
+import asyncio
 import math
 import random
 
@@ -90,11 +91,28 @@ async def test_echo_as_lm_eval_asks_for_it(cluster, model):
     assert ranked[0][str(tokens[1])]["logprob"] == scores.token_logprobs[1]
 
 
+async def test_lm_eval_gets_the_log_likelihoods_of_its_own_hf_backend(cluster, model):
+    from lm_eval.api.instance import Instance  # slow to import
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    await cluster.serve(model(), http_port=0)
+    pairs = [("the quick brown", " fox"), ("日本語の" * 20, "テキスト"), ("", "the dog")]
+    requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
+    ours = LocalCompletionsAPI(
+        f"{cluster.front.http.url}/v1/completions", model=model(), batch_size=2
+    )
+    found = await asyncio.to_thread(ours.loglikelihood, requests)
+    expected = HFLM(model(), device="cpu", dtype="float32").loglikelihood(requests)
+    assert found == [(pytest.approx(value, abs=1e-3), is_greedy) for value, is_greedy in expected]
+
+
 async def test_tokenize_and_detokenize(cluster, model):
     client = await cluster.serve(model(), http_port=0)
     text = "naïve </s> fox " * 200  # more than the context
     tokens = tiny.byte_level_tokenizer().encode(text).ids
     assert (await client.tokenize(text), await client.detokenize(tokens)) == (tokens, text)
+    assert (await client.tokenize(""), await client.detokenize([])) == ([], "")
     with pytest.raises(InvalidRequest, match="ids must be below 320"):
         await client.detokenize([320])
     async with httpx.AsyncClient(base_url=cluster.front.http.url) as http:
