@@ -29,7 +29,7 @@ def main():
             plain, default, predicted = (summarise([r])["decode_tokens_per_second"] for r in runs)
             usage = runs[-1].response.usage
             print(
-                f"{name}: {plain:.1f} tokens/s plainly, {default / plain:.2f} times that by default,",
+                f"{name}: {plain:.1f} tokens/s plainly, {default / plain:.2f} times by default,",
                 f"{predicted / plain:.2f} with a prediction, from which came",
                 f"{usage.accepted_prediction_tokens} of {usage.completion_tokens} tokens",
                 f"({usage.rejected_prediction_tokens} rejected)",

@@ -38,7 +38,8 @@ def race(given: dict[str, Any], compose: _Compose) -> None:
 def _runs(given: dict[str, Any], compose: _Compose) -> Iterator[tuple[str, Client, dict[str, Any]]]:
     with open_client(given) as client:
         options = compose(client)
-        client.generate(**options | {"max_tokens": _WARM_UP})  # or the first rule would pay for it
+        warm_up: dict[str, Any] = options | {"max_tokens": _WARM_UP}
+        client.generate(**warm_up)  # or the first rule would pay for it
         yield "target alone", client, options | {"gamma": 0}
         for rule in RULES:
             yield rule, client, options | {"rule": rule}

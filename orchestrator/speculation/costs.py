@@ -38,6 +38,8 @@ class PassCosts:
     @property
     def prefill_row_ms(self) -> float:
         """A row's share of the largest pass seen. A small one had room for more."""
+        if self._is_stale:
+            self._refit()
         return float(self.likely(np.array([self._largest]))[0]) / max(self._largest, 20)
 
     def has_seen(self, rows: int, within: int) -> bool:

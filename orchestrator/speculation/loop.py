@@ -104,6 +104,9 @@ class Loop:
     def _take(self) -> list[Stream]:
         share = -(-(self._in_rounds + len(self._ready)) // self._most_lanes)
         taken = list(itertools.islice(self._ready, share))
+        if scoring := [stream for stream in taken if stream.scoring]:
+            late = set(scoring[self.planner.most_scored() :])  # they are then first in line
+            taken = [stream for stream in taken if stream not in late]
         for stream in taken:
             del self._ready[stream]
         return [stream for stream in taken if stream.resume == self._offer]

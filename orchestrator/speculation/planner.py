@@ -21,6 +21,7 @@ _ALLOWANCE, _EXPLORING = 0.03, 0.01  # shares of the time: while it wins, and wh
 _IN_STEP = 0.8  # of what a batch gains on average, that its slowest request gains too
 _UNSEEN_WAIT = 1.3  # the target's own host and the writes to clients add to the wait
 _HOST_NODE_MS = 0.012  # what a node costs the three hosts, which a GPU's own time leaves out
+_SCORING_MS = 50.0
 _MOST_SAVED_MS = 10_000.0
 _MEMORY, _PRIOR_ROUNDS = 0.98, 3.0
 _PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
@@ -163,6 +164,11 @@ class Planner:
         costs = self.costs.lowest if load <= _FEW else self.costs.likely
         times = costs(self._others + load * (1 + lengths)) + self._trip_ms
         return int(lengths[np.argmax((1 + np.cumsum(chance**lengths)) / times)])
+
+    def most_scored(self) -> int:
+        """How many prompts a round may score, so that it holds others up as a prefill would."""
+        chain_ms = self.costs.prefill_row_ms * MAX_TREE_NODES if self.costs.passes else np.inf
+        return max(2, int(_SCORING_MS / chain_ms))
 
     def should_split(self, rows: int, away_ms: float) -> bool:
         """Whether two passes of half the rows take no longer than one and the wait for the next."""

@@ -34,6 +34,11 @@ class CallParser:
         self._reader: Reader | None = None
         self.is_opened, self.lead, self.count = False, "", 0
 
+    @property
+    def are_whole(self) -> bool:
+        """There are calls, and the last one's arguments have ended."""
+        return self.count > 0 and self._reader is None
+
     def add(self, piece: str, is_last: bool, out: Any) -> str:
         """The text that is settled now. The next parts of calls are added to `out`."""
         self._held += piece

@@ -62,6 +62,17 @@ async def test_a_prompt_is_scored_a_few_rows_at_a_time_and_through_a_failover(cl
     assert (await client.generate("a", max_tokens=0)).usage.completion_tokens == 0
 
 
+async def test_many_prompts_are_scored_a_few_at_a_time(cluster, model, monkeypatch):
+    monkeypatch.setattr("orchestrator.speculation.planner._SCORING_MS", 0)  # as if rows were dear
+    client = await cluster.serve(model())
+    service, sizes = cluster.nodes[0].service, []
+    check = service.check
+    service.check = lambda request: sizes.append(len(request.proposals.tokens)) or check(request)
+    request = {"token_ids": [7] * 200, "max_tokens": 1, "prompt_logprobs": 0}
+    replies = await asyncio.gather(*(client.generate(**request) for _ in range(12)))
+    assert {len(reply.prompt_logprobs) for reply in replies} == {200} and max(sizes) == 2 * 63
+
+
 async def test_echo_as_lm_eval_asks_for_it(cluster, model):
     await cluster.serve(model(), http_port=0)
     api, text = await cluster.openai(), "the 日本 fox</s>jumps " * 9

@@ -156,6 +156,17 @@ async def test_arguments_are_streamed_as_they_come(talker):
     assert len(pieces) > 10 and json.loads("".join(p.arguments for p in pieces)) == ARGUMENTS
 
 
+async def test_a_call_that_is_cut_short_is_not_reported_as_made(talker):
+    speaker = await talker()
+    speaker.says(speaker.family.call)
+    for options, reason in [
+        ({"stop_token_ids": [speaker.family.tokenizer.token_to_id("Z")]}, "stop"),
+        ({"max_tokens": 40}, "length"),
+    ]:
+        reply = await speaker.ask(**options)
+        assert (reply.finish_reason, reply.tool_calls[0].name) == (reason, "weather")
+
+
 async def test_a_token_that_opens_a_call_and_goes_on_is_a_call_only_if_it_could_be(cluster, model):
     family = FAMILIES["hermes spelt"]
     speaker = Talker(type(family)(family.signs, family.call, added=(">\n{", ">s")))

@@ -103,7 +103,11 @@ FORMATS = MappingProxyType(
                 *(("<|channel|>commentary",), (" ",), ("<|constrain|>", (" ",)), ("json",)),
                 "<|message|>",
             ),
-            unsaid=("<|channel|>commentary<|message|>", "<|end|><|start|>assistant"),
+            unsaid=(
+                "<|channel|>commentary<|message|>",
+                "<|channel|>final<|message|>",
+                "<|end|><|start|>assistant",
+            ),
         ),
     }
 )
