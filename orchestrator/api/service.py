@@ -64,8 +64,7 @@ class OrchestratorService:
         self, request: v1.GenerateRequest, caller: bytes, pin: Pin | None = None
     ) -> AsyncGenerator[v1.GenerateResponse, None]:
         """Requests that share a `pin` are answered by the same version."""
-        if not logs.REQUEST_ID.fullmatch(request.request_id):
-            request.request_id = secrets.token_hex(8)
+        request.request_id = logs.given_or_new_id(request.request_id)
         request_id, outcome, usage = request.request_id, "cancelled", v1.Usage()
         span = self.tracer.start("generate", request.traceparent)
         pin, arrived = pin or Pin(self.fleet.catalog, request.model), time.perf_counter()

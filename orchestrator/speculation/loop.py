@@ -74,8 +74,8 @@ class Loop:
         stream.put(response)
         if response.finish_reason:
             stream.close()
-        elif decoding := stream.output.new_decoding:
-            stream.output.new_decoding = None
+        elif decoding := stream.output.transcript.new_decoding:
+            stream.output.transcript.new_decoding = None
             stream.constrain(decoding)
 
     def _count_lanes(self, rows: int, streams: int, times: Times, emit_ms: float) -> None:

@@ -27,9 +27,8 @@ class Times(NamedTuple):
 class Output:
     def __init__(self, request: Request, model: ServedModel, arrived: float) -> None:
         self._request, self._model, self._arrived = request, model, arrived
-        self._transcript = transcript = Transcript(request, model)
+        self.transcript = transcript = Transcript(request, model)
         self._logprobs = LogprobWriter(model, request.logprobs or 0, transcript.end_tokens)
-        self.new_decoding: v1.Decoding | None = None  # for the tokens after those of the last round
         self._first_round_count = 0
         self._rounds = self._spec_steps = self._drafted = self._accepted = 0
         self._draft_ms = self._verify_ms = self._sampling_ms = self._rpc_ms = 0.0
@@ -45,7 +44,7 @@ class Output:
         model, proposal, last = self._model, verdict.proposal, kept[-1] if kept else ROOT
         response = v1.GenerateResponse(model=model.name, system_fingerprint=model.fingerprint)
         rows = np.frombuffer(verdict.logprobs, LOGPROBS) if verdict.logprobs else None
-        transcript, calls = self._transcript, response.tool_calls
+        transcript, calls = self.transcript, response.tool_calls
         thoughts, texts, reason = [], [], ""
         for place, token in enumerate(tokens):
             if rows is not None:
@@ -56,7 +55,6 @@ class Output:
             thoughts.append(thought)
             texts.append(text)
             if reason or transcript.new_decoding:
-                self.new_decoding, transcript.new_decoding = transcript.new_decoding, None
                 break
         count, own = (
             len(texts),
@@ -98,7 +96,7 @@ class Output:
         is_own = token == verdict.corrections[position]
         value = rows["correction"][position] if is_own else rows["node"][position + 1]
         entry = self._logprobs.add(response.logprobs, token, value, rows[position])
-        entry.text_offset = self._transcript.detokenizer.offset(token)
+        entry.text_offset = self.transcript.detokenizer.offset(token)
 
     def _count_round(self, verdict: Verdict, accepted: int, times: Times) -> None:
         self._rounds += 1
@@ -112,7 +110,7 @@ class Output:
         if self._rounds == 1:
             self._totals.timings.first_token_ms = (time.perf_counter() - self._arrived) * 1000
             self._totals.usage.cached_tokens = min(verdict.cached_tokens, len(self._request.prompt))
-            self._first_round_count = self._transcript.count
+            self._first_round_count = self.transcript.count
         else:
             self._draft_ms += times.draft_ms
             self._verify_ms += times.verify_ms
@@ -123,13 +121,13 @@ class Output:
         totals, usage, timings = self._totals, self._totals.usage, self._totals.timings
         usage.prompt_tokens, usage.completion_tokens = (
             len(self._request.prompt),
-            self._transcript.count,
+            self.transcript.count,
         )
-        usage.reasoning_tokens = self._transcript.reasoning_tokens
-        totals.stop_reason = self._transcript.stop_string
+        usage.reasoning_tokens = self.transcript.reasoning_tokens
+        totals.stop_reason = self.transcript.stop_string
         usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
         timings.total_ms = (time.perf_counter() - self._arrived) * 1000
-        if later := self._transcript.count - self._first_round_count:
+        if later := self.transcript.count - self._first_round_count:
             timings.tokens_per_second = later / (timings.total_ms - timings.first_token_ms) * 1000
         timings.rounds, timings.draft_ms, timings.rpc_ms = (
             self._rounds,

@@ -31,8 +31,9 @@ def read_prompt(
     field, limit, thinking = given[0] if given else "prompt", model.context_length - 1, None
     for name, needed in _NEEDS:
         require(field == needed or not getattr(message, name), f"{name} needs {needed}")
-    has_variables = read_variables(message.chat_template_kwargs)
-    require(field == "messages" or not has_variables, "chat_template_kwargs needs messages")
+    if field != "messages":
+        variables = read_variables(message.chat_template_kwargs)
+        require(not variables, "chat_template_kwargs needs messages")
     kept = message.truncate_prompt_tokens
     require(kept >= -1, f"truncate_prompt_tokens must be at least 1, or -1, not {kept}")
     most = limit if must_fit and not kept else max(limit, limits.MAX_TOKENIZED)

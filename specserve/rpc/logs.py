@@ -3,12 +3,13 @@
 import json
 import logging
 import re
+import secrets
 import sys
 from datetime import UTC, datetime
 
 # What someone who waits for the services wants to know, without a line for each request.
 startup = logging.getLogger("specserve.startup")
-REQUEST_ID = re.compile("[!-~]{1,128}")  # safe in a header, and in a line of text
+_REQUEST_ID = re.compile("[!-~]{1,128}")  # safe in a header, and in a line of text
 LEVELS = ("debug", "info", "startup", "warning", "error")
 
 
@@ -57,6 +58,11 @@ def configure(service: str, level: str, form: str) -> None:
 def fields(**values: object) -> dict[str, object]:
     """For `log.info(..., extra=fields(name=value))`."""
     return {"fields": values}
+
+
+def given_or_new_id(given: str) -> str:
+    """For a request."""
+    return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
 
 
 def request_id(session_id: str) -> str:

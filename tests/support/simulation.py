@@ -154,7 +154,9 @@ class Simulation:
                     is_last = len(stream.tokens) >= stream.final_length
                     return SimpleNamespace(finish_reason=is_last, token_ids=())
 
-                stream.output = SimpleNamespace(add=add, new_decoding=None)
+                stream.output = SimpleNamespace(
+                    add=add, transcript=SimpleNamespace(new_decoding=None)
+                )
                 self.loop.join(stream)
                 while not (await stream.get()).finish_reason:
                     pass

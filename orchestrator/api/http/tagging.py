@@ -1,12 +1,11 @@
 """Gives each HTTP request its id, and counts the answers by status."""
 
-import secrets
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from specserve.rpc.logs import REQUEST_ID
+from specserve.rpc.logs import given_or_new_id
 
 
 class Tagging:
@@ -15,7 +14,7 @@ class Tagging:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
-        name = scope["request_id"] = given if REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
+        name = scope["request_id"] = given_or_new_id(given)
 
         async def tagged(message: Message) -> None:
             if message["type"] == "http.response.start":
