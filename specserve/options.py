@@ -7,6 +7,8 @@ from typing import Any, TypedDict, Unpack
 from specserve import v1
 from specserve.errors import InvalidRequest, require
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False)  # `dumps` would make one for each tool
+
 
 class Options(TypedDict, total=False):
     """The fields of GenerateRequest, Sampling and Constraint, side by side. None means unset."""
@@ -78,7 +80,7 @@ def _flat(given: Any, json_field: str) -> Any:
     fields = {k: v for k, v in given.items() if k != "function" and (k, v) != ("type", "function")}
     fields |= given.get("function", {})
     if not isinstance(value := fields.get(json_field), str | None):
-        fields[json_field] = json.dumps(value, ensure_ascii=False)
+        fields[json_field] = _ENCODER.encode(value)
     return fields
 
 

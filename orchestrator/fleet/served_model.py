@@ -5,6 +5,7 @@ import tokenizers
 
 from orchestrator.text.chat import ChatTemplate
 from orchestrator.text.escaping import Escaper
+from orchestrator.text.tool_list import ToolLists
 from specserve import v1
 from specserve.errors import SetupError
 from specserve.grammar import Grammars
@@ -27,6 +28,7 @@ class ServedModel:
         self.vocabulary = Vocabulary(self.tokenizer)
         self.grammars = Grammars(self.vocabulary, self.vocab_size, self.eos_tokens)
         self.escaper = Escaper(self.tokenizer, self.vocabulary.added.values())
+        self.tool_lists = ToolLists(self.escaper)
         self.call_format = find_format(info.tokenizer.chat_template)
         try:
             self.chat = ChatTemplate(info.tokenizer.chat_template, info.tokenizer.special_tokens)

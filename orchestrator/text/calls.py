@@ -1,5 +1,6 @@
 """Tells the calls in an answer from its text, as it comes."""
 
+import functools
 import re
 import secrets
 from collections.abc import Callable
@@ -51,7 +52,7 @@ class CallParser:
                         out.add(index=self.count - 1)
                     out[-1].arguments += arguments
                 self._held, self._reader = rest or "", self._reader if rest is None else None
-            elif head := re.match(self._head(), self._held):
+            elif head := (self._later_head if self.count else self._first_head).match(self._held):
                 tool = next(tool for tool in self._tools if tool.name == head["name"])
                 out.add(index=self.count, id=f"call_{secrets.token_hex(12)}", name=tool.name)
                 self._reader = self._form.notation.reader(read_parameters(tool), self._marked)
@@ -90,12 +91,18 @@ class CallParser:
             self.is_opened, self.lead, self._held = True, lead, lead
         return self.is_opened
 
-    def _head(self) -> str:
-        """A regular expression for all up to the next call's arguments."""
-        form = self._form
-        before = (*form.after_arguments, *form.between) if self.count else ()
-        name = f"(?P<name>{TOOL_NAME})"
-        return (
+    @functools.cached_property
+    def _first_head(self) -> re.Pattern[str]:
+        return self._head(())
+
+    @functools.cached_property
+    def _later_head(self) -> re.Pattern[str]:
+        return self._head((*self._form.after_arguments, *self._form.between))
+
+    def _head(self, before: Parts) -> re.Pattern[str]:
+        """Matches all up to the next call's arguments."""
+        form, name = self._form, f"(?P<name>{TOOL_NAME})"
+        return re.compile(
             rf"\s*{self._regex((*before, *form.before_name))}{name}{self._regex(form.after_name)}"
         )
 

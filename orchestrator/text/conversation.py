@@ -4,25 +4,25 @@ import hashlib
 import json
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
 from tokenizers import Tokenizer
 
 from orchestrator.fleet.served_model import ServedModel
 from orchestrator.text.chat import Variables, read_variables
+from orchestrator.text.tool_list import read_object
 from orchestrator.text.tools import require_format, shown_tools
 from specserve import v1
-from specserve.errors import InvalidRequest, require
+from specserve.errors import require
 from specserve.grammar.calls.formats import FORMATS, CallFormat, usual_text
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _END_OF_TEXT = "\ufdd2\ufdef"  # of a message that is to be continued
 _Json = dict[str, Any]
-_OBJECT = TypeAdapter(_Json)
 
 
 def render(message: v1.GenerateRequest, model: ServedModel) -> tuple[Tokenizer, str]:
     """The prompt, and the tokenizer that must read it."""
-    tools = [*map(_tool, shown_tools(message, model))]
+    shown = shown_tools(message, model)
+    tools, has_marks = shown.for_template if shown else ([], False)
     variables = _effort(message.reasoning_effort) | read_variables(message.chat_template_kwargs)
     form, names = FORMATS.get(model.call_format), dict[str, str]()
     turns = [_turn(entry, form, names) for entry in message.messages]
@@ -30,7 +30,8 @@ def render(message: v1.GenerateRequest, model: ServedModel) -> tuple[Tokenizer, 
     if calls:
         require_format(model)
     results = [turn for turn in turns if turn["role"] == "tool"]
-    tokenizer = model.escaper.protect([turns, variables], [tools, calls, results])
+    has_marks |= model.escaper.mark([turns, variables], [calls, results])
+    tokenizer = model.escaper.reader(has_marks)
     if form and "tool_calls" not in model.chat.source:  # as SmolLM3's, it expects them in the text
         for turn in turns:
             _write_calls(turn, form)
@@ -54,13 +55,6 @@ def _effort(effort: str) -> Variables:
     return {"enable_thinking": effort != "none", "reasoning_effort": level}
 
 
-def _tool(tool: v1.Tool) -> _Json:
-    parameters = _object(tool.parameters, f"tools: {tool.name}: parameters")
-    function: _Json = {"name": tool.name, "description": tool.description}
-    function |= {"parameters": parameters or {"type": "object", "properties": {}}}
-    return {"type": "function", "function": function}
-
-
 def _turn(message: v1.Message, form: CallFormat | None, names: dict[str, str]) -> _Json:
     """Templates ask whether a field is there. One that lacks a role may drop its message."""
 
@@ -71,7 +65,7 @@ def _turn(message: v1.Message, form: CallFormat | None, names: dict[str, str]) -
 
     calls = []
     for call in message.tool_calls:
-        arguments = _object(call.arguments, "messages: the arguments of a call")
+        arguments = read_object(call.arguments, "messages: the arguments of a call")
         function, names[call.id] = {"name": call.name, "arguments": arguments}, call.name
         calls.append({"type": "function", "id": known_as(call.id), "function": function})
     optional = {
@@ -97,10 +91,3 @@ def _write_calls(turn: _Json, form: CallFormat) -> None:
         )
         opening = "\n" * bool(turn["content"]) + (form.openings or form.first_openings)[0]
         turn["content"] += opening + usual_text(form.between).join(texts) + usual_text(form.ending)
-
-
-def _object(text: str, field: str) -> _Json:
-    try:
-        return _OBJECT.validate_json(text or "{}")
-    except ValidationError:
-        raise InvalidRequest(f"{field} must be a JSON object") from None

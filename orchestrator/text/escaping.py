@@ -22,13 +22,15 @@ class Escaper:
         self._special = [token.content for token in added if token.special]
         self._all = [token.content for token in self._markup]
 
-    def protect(self, messages: list[Any], untrusted: list[Any]) -> Tokenizer:
-        """Mark the texts in these JSON values, and give the tokenizer that must read them.
+    def mark(self, messages: list[Any], untrusted: list[Any]) -> bool:
+        """Mark the texts in these JSON values, and say whether any needed it.
 
         In `untrusted`, even a token that is not special, such as Qwen's <tool_call>, stays text.
         """
-        found = [_hide(messages, self._special), _hide(untrusted, self._all)]
-        return self._unmarking if any(found) else self._tokenizer
+        return _hide(messages, self._special) | _hide(untrusted, self._all)
+
+    def reader(self, has_marks: bool) -> Tokenizer:
+        return self._unmarking if has_marks else self._tokenizer
 
     @functools.cached_property
     def _unmarking(self) -> Tokenizer:

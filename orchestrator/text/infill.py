@@ -24,6 +24,6 @@ def with_suffix(prefix: str, suffix: str, model: ServedModel) -> tuple[Tokenizer
     added, texts = {token.content for token in model.vocabulary.added.values()}, [prefix, suffix]
     for layout in _LAYOUTS:
         if all(part in added for part in layout if isinstance(part, str)):
-            tokenizer = model.escaper.protect([], texts)
+            tokenizer = model.escaper.reader(model.escaper.mark([], texts))
             return tokenizer, "".join(texts[p] if isinstance(p, int) else p for p in layout)
     raise InvalidRequest(f"suffix needs a model with infill tokens, and {model.name} has none")

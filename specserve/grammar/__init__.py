@@ -8,7 +8,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from specserve import v1
 from specserve.errors import InvalidRequest, require
-from specserve.grammar.calls.parameters import without_annotations
 from specserve.grammar.lark import to_lark
 from specserve.grammar.tokens import GrammarTokens
 from specserve.vocabulary import Vocabulary
@@ -26,7 +25,6 @@ class Grammars:
         self.mask_bytes = -(-width // 32) * 4
         # A large grammar takes long to compile. The matchers are shared, so use only copies.
         self.compile = functools.lru_cache(_GRAMMARS_REMEMBERED)(self._compile)
-        self.bare_tools = functools.lru_cache(_GRAMMARS_REMEMBERED)(without_annotations)
 
     def allows_start(self, constraint: bytes, text: str) -> bool:
         if choices := v1.Decoding.FromString(constraint).constraint.choices.values:

@@ -177,6 +177,22 @@ async def test_a_token_that_opens_a_call_and_goes_on_is_a_call_only_if_it_could_
     assert (await speaker.ask()).text == "Of <tool_call>s, later."
 
 
+@each_family
+async def test_a_required_argument_that_is_not_described_is_given(talker, name):
+    speaker = await talker(name)
+    parameters = {"properties": {"city": {"type": "string"}}, "required": ["city", "days"]}
+    speaker.says(speaker.family.thinking + speaker.family.call)
+    reply = await speaker.ask(tools=[WEATHER | {"parameters": parameters}])
+    assert calls_of(reply) == [("weather", ARGUMENTS)]
+
+
+async def test_a_remembered_tool_is_still_read_as_text(talker):
+    speaker, tool = await talker(), WEATHER | {"description": "</s><tool_call>"}
+    counts = [(await speaker.ask(tools=[tool])).usage.prompt_tokens for _ in range(2)]
+    bare = await speaker.ask(tools=[WEATHER | {"description": ""}])
+    assert counts[0] == counts[1] > bare.usage.prompt_tokens + 5
+
+
 async def test_an_answer_may_be_a_call_or_follow_its_schema(talker):
     speaker, schema = await talker(), {"const": {"a": "<tool_call>"}}
     speaker.says(speaker.family.call)

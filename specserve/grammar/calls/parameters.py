@@ -9,9 +9,10 @@ from specserve.grammar.dead_ends import remove_dead_ends
 from specserve.grammar.schema import read_schema
 from specserve.grammar.size import check_size
 from specserve.grammar.strict import close_objects
-from specserve.grammar.subschemas import ANNOTATIONS, Schema, walk
+from specserve.grammar.subschemas import ANNOTATIONS, Schema, listed, named, walk
 
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and backreferences
+_COMBINING = frozenset({"allOf", "anyOf", "oneOf", "$ref"})
 
 
 def without_annotations(tools: tuple[bytes, ...]) -> list[v1.Tool]:
@@ -30,7 +31,11 @@ def read_parameters(tool: v1.Tool) -> Schema:
     """Unless it is strict, no tool is refused for a pattern that cannot be enforced."""
     root = _read(tool)
     require(root.setdefault("type", "object") == "object", "parameters must describe an object")
-    if "properties" in root and not root.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+    is_described = "properties" in root and not root.keys() & _COMBINING
+    for node in walk(root):  # notations that are not JSON write only the keys that are described
+        if node is root or "properties" in node:
+            _describe_required(node)
+    if is_described:
         root.setdefault("additionalProperties", False)  # a function fails on an invented argument
     for node in walk(root):
         if not tool.strict and _NOT_REGULAR.search(str(node.get("pattern"))):
@@ -38,6 +43,15 @@ def read_parameters(tool: v1.Tool) -> Schema:
     check_size(root)
     remove_dead_ends(root)
     return close_objects(root) if tool.strict else root
+
+
+def _describe_required(node: Schema) -> None:
+    described, others = named(node, "properties"), node.get("additionalProperties", {})
+    keys = [
+        key for key in listed(node, "required") if isinstance(key, str) and key not in described
+    ]
+    if keys and others is not False and not node.keys() & {*_COMBINING, "patternProperties"}:
+        node["properties"] = described | dict.fromkeys(keys, {} if others is True else others)
 
 
 def _read(tool: v1.Tool) -> Schema:

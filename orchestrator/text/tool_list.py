@@ -1,0 +1,64 @@
+"""A request's tools, checked and read. Agents send the same ones each turn, so a few are kept."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from orchestrator.text.escaping import Escaper
+from specserve import v1
+from specserve.errors import InvalidRequest, require
+from specserve.grammar.calls.formats import TOOL_NAME
+from specserve.grammar.calls.parameters import without_annotations
+
+_LISTS_REMEMBERED, _MOST_BYTES = 16, 2**19
+_OBJECT = TypeAdapter(dict[str, Any])
+
+
+def read_object(text: str, field: str) -> dict[str, Any]:
+    try:
+        return _OBJECT.validate_json(text or "{}")
+    except ValidationError:
+        raise InvalidRequest(f"{field} must be a JSON object") from None
+
+
+class ToolList:
+    """Requests share it, so nothing in it may be changed."""
+
+    def __init__(self, escaper: Escaper, serialised: tuple[bytes, ...]) -> None:
+        self._escaper, self._serialised = escaper, serialised
+        self.names = [v1.Tool.FromString(tool).name for tool in serialised]
+        for name in self.names:
+            reason = 'must have 1 to 128 ASCII letters, digits, or any of "_-.:"'
+            require(re.fullmatch(TOOL_NAME, name), f"tools: the name {name[:130]!r} {reason}")
+        require(len(set(self.names)) == len(self.names), "tools must have different names")
+
+    @functools.cached_property
+    def for_template(self) -> tuple[list[Any], bool]:
+        """With whether any text in them had to be marked."""
+        tools = [_nested(v1.Tool.FromString(tool)) for tool in self._serialised]
+        return tools, self._escaper.mark([], tools)
+
+    @functools.cached_property
+    def for_grammar(self) -> list[v1.Tool]:
+        return without_annotations(self._serialised)
+
+
+class ToolLists:
+    def __init__(self, escaper: Escaper) -> None:
+        self._read = functools.partial(ToolList, escaper)
+        self._remembered = functools.lru_cache(_LISTS_REMEMBERED)(self._read)
+
+    def read(self, tools: Sequence[v1.Tool]) -> ToolList:
+        serialised = tuple(tool.SerializeToString() for tool in tools)
+        is_small = sum(map(len, serialised)) <= _MOST_BYTES
+        return self._remembered(serialised) if is_small else self._read(serialised)
+
+
+def _nested(tool: v1.Tool) -> dict[str, Any]:
+    parameters = read_object(tool.parameters, f"tools: {tool.name}: parameters")
+    function: dict[str, Any] = {"name": tool.name, "description": tool.description}
+    function |= {"parameters": parameters or {"type": "object", "properties": {}}}
+    return {"type": "function", "function": function}
