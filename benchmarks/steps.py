@@ -6,11 +6,8 @@ import time
 
 import torch
 
-from specserve.engine.cache.sizing import open_runner
 from specserve.engine.devices import open_device
-from specserve.engine.loader import load
-from specserve.engine.settings import ModelSettings
-from tests.support.engine import Sequence, prepare
+from tests.support.engine import Sequence, open_runner, prepare
 
 
 def time_passes(runner, context, row_counts, repeats):
@@ -40,8 +37,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
 
-    ops = open_device()
-    runner = open_runner(load(ModelSettings(arguments.model), ops, as_draft=arguments.draft), ops)
+    runner = open_runner(arguments.model, open_device(), None, arguments.draft)
     for context in arguments.contexts:
         times = time_passes(runner, context, arguments.rows, arguments.repeats)
         print(f"context {context}:", *(f"{rows} rows {ms:.2f} ms |" for rows, ms in times.items()))

@@ -1,6 +1,6 @@
 """Flags that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,10 @@ def group(*flags: Decorator) -> Decorator:
     return decorate
 
 
+def chosen_draft(given: Mapping[str, Any]) -> str:
+    return str(given["draft"] or ("lookup" if given["target"] else DEFAULT_DRAFT))
+
+
 def split(text: str | None) -> list[str]:
     return [item.strip() for item in (text or "").split(",") if item.strip()]
 
@@ -70,6 +74,11 @@ serving = group(
         "--max-model-len", type=click.IntRange(2), help="Most tokens of prompt and output together."
     ),
     flag("--chat-template", metavar="FILE", help="A Jinja template, in place of the model's."),
+    flag(
+        "--tensor-parallel-size",
+        type=click.IntRange(1),
+        help="GPUs, or CPU processes, that share every layer of the target. Default: 1.",
+    ),
 )
 session_ttl = flag(
     "--session-ttl",
@@ -98,6 +107,7 @@ pair = group(
 PAIR = (
     *("target", "draft", "revision", "served_model_name", "max_model_len", "chat_template"),
     *("draft_revision", "quantization", "dtype", "device", "threads", "cache_gb", "draft_device"),
+    "tensor_parallel_size",
 )
 service_token = flag(
     "--service-token", help="The secret that orchestrators present to drafts and targets."

@@ -43,11 +43,11 @@ def _runs(given: dict[str, Any], compose: _Compose) -> Iterator[tuple[str, Clien
         yield "target alone", client, options | {"gamma": 0}
         for rule in RULES:
             yield rule, client, options | {"rule": rule}
-    draft = given["draft"] or (None if given["target"] else flags.DEFAULT_DRAFT)
-    if given["address"] or draft in (None, "none", "lookup"):
+    if given["address"] or (draft := flags.chosen_draft(given)) in ("none", "lookup"):
         click.echo("There is no draft model here to time alone.", err=True)
         return
     own = {"target": draft, "revision": given["draft_revision"], "draft": "none"}
     own |= dict.fromkeys(("quantization", "chat_template", "max_model_len", "profiling"))
+    own["tensor_parallel_size"] = None
     with open_client(given | own | {"device": given["draft_device"] or given["device"]}) as client:
         yield "draft alone", client, compose(client) | {"gamma": 0}

@@ -71,10 +71,12 @@ class Supervisor:
         shared = {name: given[name] for name in ("dtype", "device", "threads")}
         shared |= {name: front[name] for name in ("log_level", "log_format")}
         own = ("revision", "served_model_name", "max_model_len", "chat_template", "cache_gb")
-        target = shared | {name: given[name] for name in (*own, "quantization")}
+        target = shared | {
+            name: given[name] for name in (*own, "quantization", "tensor_parallel_size")
+        }
         target |= {"model": given["target"] or flags.DEFAULT_TARGET, "host": self.socket("target")}
         draft = shared | {
-            "model": given["draft"] or ("lookup" if given["target"] else flags.DEFAULT_DRAFT),
+            "model": flags.chosen_draft(given),
             "revision": given["draft_revision"],
             "host": self.socket("draft"),
             "device": given["draft_device"] or given["device"].split(",")[0],

@@ -42,6 +42,10 @@ class TargetService(BatchService):
 
     VerifyBatch = BatchService.exchange
 
+    def close(self) -> None:
+        super().close()
+        self.engine.crew.close()
+
     def check(self, request: v1.VerifyBatchRequest) -> None:
         if request.fingerprint not in ("", self.engine.loaded.fingerprint):
             raise SetupError(f"this target has version {self.engine.loaded.fingerprint}")

@@ -4,12 +4,14 @@ import logging
 import os
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from specserve.engine.kernels.ops import Ops
 from specserve.engine.resources import available_cores
+from specserve.engine.settings import ModelSettings
 from specserve.errors import SetupError, one_line
 
 log = logging.getLogger(__name__)
@@ -19,20 +21,11 @@ _OR_CPU = "--device cpu runs without a GPU"
 
 def open_device(name: str = "auto", threads: int | None = None) -> Ops:
     """`cuda` is every visible GPU, of which a model takes more than the first only if it must."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", name):
-        raise SetupError(f"--device must be auto, cpu, cuda, cuda:N or cuda:N,M, not {name!r}")
-    count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    if name != "cpu" and not count and _has_nvidia_device():
-        _explain_unusable_gpu(name)
-    if name == "cpu" or (name == "auto" and not count):
+    if not (devices := _gpus(name)):
         from specserve.engine.kernels.cpu.ops import CpuOps
 
         return CpuOps(threads or available_cores())
 
-    indices = [int(index) for index in re.findall(r"\d+", name)] or list(range(max(1, count)))
-    if max(indices) >= count:
-        raise SetupError(f"--device {name}: torch {torch.__version__} sees {count} GPUs")
-    devices = [torch.device("cuda", index) for index in dict.fromkeys(indices)]
     cards = [torch.cuda.get_device_properties(device) for device in devices]
     for device, card in zip(devices, cards, strict=True):
         if (card.major, card.minor) < _LOWEST_CAPABILITY:
@@ -47,6 +40,32 @@ def open_device(name: str = "auto", threads: int | None = None) -> Ops:
             f"--device {name}: a kernel does not run on the {cards[0].name}: {one_line(error)}. "
             f"It needs Triton, a C compiler and a driver for CUDA {torch.version.cuda}. {_OR_CPU}"
         ) from error
+
+
+def for_each_rank(settings: ModelSettings) -> list[ModelSettings]:
+    """Each gets a GPU of its own, or a share of the cores."""
+    if (count := settings.tensor_parallel_size or 1) == 1:
+        return [settings]
+    if not (gpus := _gpus(settings.device)):
+        threads = max(1, (settings.threads or available_cores()) // count)
+        return [replace(settings, device="cpu", threads=threads)] * count
+    if len(gpus) < count:
+        raise SetupError(f"--tensor-parallel-size is {count}, and --device has {len(gpus)} GPUs")
+    return [replace(settings, device=str(gpu)) for gpu in gpus[:count]]
+
+
+def _gpus(name: str) -> list[torch.device]:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", name):
+        raise SetupError(f"--device must be auto, cpu, cuda, cuda:N or cuda:N,M, not {name!r}")
+    count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if name != "cpu" and not count and _has_nvidia_device():
+        _explain_unusable_gpu(name)
+    if name == "cpu" or (name == "auto" and not count):
+        return []
+    indices = [int(index) for index in re.findall(r"\d+", name)] or list(range(max(1, count)))
+    if max(indices) >= count:
+        raise SetupError(f"--device {name}: torch {torch.__version__} sees {count} GPUs")
+    return [torch.device("cuda", index) for index in dict.fromkeys(indices)]
 
 
 def _has_nvidia_device() -> bool:

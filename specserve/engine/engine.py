@@ -12,11 +12,13 @@ from prometheus_client import CollectorRegistry
 
 from specserve import v1
 from specserve.engine.batcher import Turn
-from specserve.engine.cache.sizing import open_runner
+from specserve.engine.cache import sizing
 from specserve.engine.checkpoint import Checkpoint
-from specserve.engine.devices import open_device
+from specserve.engine.devices import for_each_rank, open_device
 from specserve.engine.job import Job
-from specserve.engine.loader import load
+from specserve.engine.loader import explained, load
+from specserve.engine.parallel.crew import Crew
+from specserve.engine.runner import Runner
 from specserve.engine.sampling.sampler import Sampler, Samples
 from specserve.engine.scheduler import Scheduler, Spans
 from specserve.engine.settings import ModelSettings
@@ -35,12 +37,17 @@ class Engine:
         as_draft: bool,
         registry: CollectorRegistry,
     ) -> None:
-        self.ops = ops = open_device(settings.device, settings.threads)
-        self.loaded = load(settings, ops, as_draft, found)
-        # From here on the kernels have the cores. torch's idle threads would spin on them.
-        torch.set_num_threads(1)
-        cache_bytes = None if settings.cache_gb is None else int(settings.cache_gb * 2**30)
-        self.runner = runner = open_runner(self.loaded, ops, cache_bytes)
+        own, *_ = each = for_each_rank(settings)
+        self.ops = ops = open_device(own.device, own.threads)
+        with explained(settings.model), contextlib.ExitStack() as unless_loaded:
+            self.crew = crew = unless_loaded.enter_context(Crew(each, found))
+            self.loaded = loaded = load(settings, ops, as_draft, found, crew.ranks)
+            # From here on the kernels have the cores. torch's idle threads would spin on them.
+            torch.set_num_threads(1)
+            sizes = sizing.plan(loaded.model, ops, settings.cache_bytes)
+            executor = crew.executor(loaded.model, ops, sizes)
+            unless_loaded.pop_all()
+        self.runner = runner = Runner(executor, loaded.usable_vocab_size)
         if (length := runner.context_length) < (settings.max_model_len or 0):
             raise SetupError(f"the cache holds {length} tokens, which is under --max-model-len")
         self.sessions, self.turn, self.jobs_in_flight = (
@@ -52,15 +59,13 @@ class Engine:
         self._scheduler = Scheduler(self.sessions, runner.cache, ops, queues=not as_draft)
         self.sampler = Sampler(ops, self.sessions, self.loaded.grammars, runner.logits, as_draft)
         with self.thread():
-            runner.capture_all()
-            runner.storage.move(np.array([[0], [1]]))
+            runner.warm_up()
             self.sampler.warm_up()
-        self._dtype = str(self.loaded.dtype).removeprefix("torch.")
+        self._dtype = str(loaded.model.dtype).removeprefix("torch.")
         summary = (self._dtype, ops.device, length, self.loaded.fingerprint)
         startup.info("loaded %s: %s on %s, context %d, version %s", settings.model, *summary)
 
-        pool = runner.pool
-        watch(registry, "cache_use", "Share of the cache in use", lambda: pool.used / pool.count)
+        watch(registry, "cache_use", "Share of the cache in use", runner.cache.use)
         self.busy_seconds, self.rows = 0.0, 0
         total(registry, "busy_seconds", "Time in passes", lambda: self.busy_seconds)
         total(registry, "rows", "Tokens computed", lambda: self.rows)
@@ -107,7 +112,7 @@ class Engine:
         return v1.ModelInfoResponse(
             model=loaded.name,
             fingerprint=loaded.fingerprint,
-            vocab_size=loaded.vocab_size,
+            vocab_size=loaded.model.vocab_size,
             context_length=self.runner.context_length,
             eos_token_ids=loaded.eos_tokens,
             tokenizer=loaded.tokenizer if request.include_tokenizer else None,

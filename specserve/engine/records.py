@@ -26,6 +26,12 @@ SESSION = np.dtype(
         ("epoch", "i8"),  # changes whenever tokens are taken away
         ("pages", "i8"),  # in its block table
         ("sealed", "i8"),  # leading pages that others may share, and so are never written
+        ("floor", "i8"),  # the least that `computed` can go back to, short of starting again
+        *((name, "i8") for name in ("slid", "held")),  # the range of pages in its window
+        ("state", "i8"),  # the slot of its recurrent state
+        ("committed", "i8"),  # tokens that this state has taken in
+        ("kept", "i8"),  # bit i: node i has become a token that the state is yet to take in
+        ("snapshots", "i8", (3, 2)),  # that the next pass takes: a position, and a slot
         ("reused", "i8"),  # tokens that came from the prefix cache
         ("logprobs", "i8"),  # -1: none
         ("tenant", "i8"),
@@ -88,7 +94,7 @@ def append(
                 if keep + node != place:
                     moves[moved, 0], moves[moved, 1], moves[moved, 2] = slot, keep + node, place
                     moved += 1
-                place, parent = place + 1, node
+                place, parent, session.kept = place + 1, node, session.lineages[node]
         for index, token in enumerate(added):
             tokens[slot, keep + index] = token
         # The last token's logits are about to be needed.

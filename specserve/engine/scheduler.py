@@ -63,7 +63,8 @@ class Scheduler:
         slots = job.slots[entries]
         needs = records["length"][slots] + room[entries]
         short = entries[records["pages"][slots] * cache.pool.page_size < needs]
-        ranks = self._ranks() if pages > cache.pool.free else np.zeros(len(records))
+        is_tight = pages > cache.pool.free or (cache.recent and not records["pages"][slots].all())
+        ranks = self._ranks() if is_tight else np.zeros(len(records))
         short = short[np.lexsort((records["opened"][job.slots[short]], ranks[job.slots[short]]))]
 
         newcomer_waits = False
@@ -72,9 +73,8 @@ class Scheduler:
                 if newcomer_waits:  # or short prompts would keep a long one out for ever
                     continue
                 cache.share_prefix(slot)
-            if (lacking := cache.lacking(slot, room[entry])) > cache.pool.free:
-                self._preempt(job, slot, lacking, ranks)
-            if lacking <= cache.pool.free:
+            lacking = cache.lacking(slot, room[entry])
+            if cache.has_room(slot, lacking) or self._preempt(job, slot, lacking, ranks):
                 cache.reserve(slot, room[entry])
             elif is_new:
                 cache.release(slot)
@@ -92,12 +92,13 @@ class Scheduler:
         ranks[slots] = _places(*(self._records[n][slots] for n in ("tenant", "priority", "opened")))
         return ranks
 
-    def _preempt(self, job: Job, slot: int, lacking: int, ranks: np.ndarray) -> None:
-        victims = list(self._victims(job, slot, ranks))
-        if self._cache.pool.free + self._records["pages"][victims].sum() >= lacking:
-            for victim in victims:
-                if self._cache.pool.free < lacking:
-                    self._cache.release(victim)
+    def _preempt(self, job: Job, slot: int, lacking: int, ranks: np.ndarray) -> bool:
+        cache, victims = self._cache, list(self._victims(job, slot, ranks))
+        for victim in victims if cache.has_room(slot, lacking, victims) else ():
+            cache.release(victim)
+            if cache.has_room(slot, lacking):
+                return True
+        return False
 
     def _victims(self, job: Job, slot: int, ranks: np.ndarray) -> Iterator[int]:
         """Idle sessions, and then those with a lesser claim. Not those in another job's pass."""

@@ -22,3 +22,8 @@ class ModelSettings:
     threads: int | None = None
     cache_gb: float | None = None
     session_ttl: float = SESSION_TTL_SECONDS
+    tensor_parallel_size: int | None = None
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return None if self.cache_gb is None else int(self.cache_gb * 2**30)

@@ -1,46 +1,65 @@
-"""Hands the rows of a pass to the devices."""
+"""Writes the rows of a pass into one array, so that it costs one upload or one message."""
 
-import functools
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
+from specserve.engine.cache import walks
+from specserve.engine.cache.storage import Sizes
 from specserve.engine.compiling import compiled
 from specserve.engine.kernels.ops import Ops
 from specserve.engine.kernels.step import ADDRESS, ANCESTORS, POSITION, PREFIX, TOKEN, Shape, Step
+from specserve.protocol.limits import MAX_TREE_NODES
 
 
 class StepBuffer:
-    """A buffer on each device that holds the current step, so that a pass costs one upload."""
+    """Rows, blocks and outputs; the same for a window; walks; then the tables and lines."""
 
-    def __init__(self, ops: Ops, devices: Iterable[torch.device], most_slots: int) -> None:
-        self._ops = ops
-        pages_per_sequence = -(-most_slots // ops.page_size)
-        self._host = np.zeros(ops.max_rows * (5 + 4 + 1 + pages_per_sequence), np.int64)
-        self._buffers = {
-            device: torch.empty(len(self._host), dtype=torch.int64, device=device)
-            for device in devices
-        }
-        self._starts = functools.lru_cache(256)(self._cut)  # slicing a tensor takes microseconds
+    def __init__(self, ops: Ops, sizes: Sizes, context_length: int, vocab_size: int) -> None:
+        self._tiers, self._has_walks = 1 + bool(sizes.window), bool(sizes.states)
+        self._fixed = (vocab_size, ops.page_size, ops.block_rows)
+        pages = -(-(context_length + MAX_TREE_NODES) // ops.page_size)
+        words = self._tiers * (5 + 4 + 1 + pages) + self._has_walks * (3 + walks.MOST_WORDS)
+        self.host = np.zeros(ops.max_rows * words, np.int64)
 
-    def views(self, shape: Shape) -> dict[torch.device, Step]:
-        sizes, steps = [shape.rows * 5, shape.blocks * 4, shape.outputs], {}
-        for device, buffer in self._buffers.items():
-            rows, blocks, outputs, pages = buffer.split([*sizes, len(buffer) - sum(sizes)])
-            steps[device] = Step(rows.view(-1, 5), blocks.view(-1, 4), outputs, pages)
-        return steps
+    def views(self, shape: Shape, buffer: Tensor) -> Step:
+        lengths = [shape.rows * 5, shape.blocks * 4, shape.outputs] * self._tiers
+        lengths.append(shape.blocks * 3 * self._has_walks)
+        *parts, walked, pages = buffer.split([*lengths, len(buffer) - sum(lengths)])
+        full, *windowed = (
+            Step(parts[at].view(-1, 5), parts[at + 1].view(-1, 4), parts[at + 2], pages)
+            for at in range(0, len(parts), 3)
+        )
+        return full._replace(walks=walked.view(-1, 3), windowed=next(iter(windowed), None))
 
-    def write(self, shape: Shape, width: int, *arrays: np.ndarray) -> None:
-        """The arrays are as for `_describe`. Their rows count as computed from here on."""
-        ops = self._ops
-        used = _describe(*arrays, width, ops.page_size, ops.block_rows, *shape, self._host)
-        for source, destination in self._starts(used + -used % 64):
-            ops.upload(source, destination)
+    def write(
+        self,
+        shape: Shape,
+        records: np.ndarray,
+        tokens: np.ndarray,
+        tables: list[np.ndarray],
+        *spans: np.ndarray,
+    ) -> np.ndarray:
+        """`spans` are slots, rows and outputs. Their rows count as computed from here on."""
+        length = shape.rows * 5 + shape.blocks * 4 + shape.outputs
+        start = length * self._tiers + shape.blocks * 3 * self._has_walks
+        pages, used = self.host[start:], 0
+        if self._has_walks:
+            used = walks.describe(
+                records, *spans[:2], self.host[length * self._tiers : start], pages, 0
+            )
+        for tier in range(self._tiers - 1, -1, -1):
+            given = (records, tokens, tables[tier], tier > 0, *spans, *self._fixed, *shape)
+            used = _describe(*given, self.host[length * tier :], pages, used)
+        return self.host[: start + used + -(start + used) % 64]
 
-    def _cut(self, size: int) -> list[tuple[np.ndarray, torch.Tensor]]:
-        return [(self._host[:size], buffer[:size]) for buffer in self._buffers.values()]
+    def padding(self, shape: Shape) -> np.ndarray:
+        """A step with no rows, which changes nothing when it is run."""
+        rows = np.zeros((shape.rows, 5), np.int64)
+        rows[:, ADDRESS] = -1
+        tier = np.pad(rows.ravel(), (0, shape.blocks * 4 + shape.outputs))
+        return np.pad(np.tile(tier, self._tiers), (0, shape.blocks * 3 * self._has_walks))
 
 
 @compiled
@@ -48,6 +67,7 @@ def _describe(
     records: Any,
     tokens: Any,
     tables: Any,
+    is_window: bool,
     slots: Any,
     counts: Any,
     wanted: Any,
@@ -58,19 +78,21 @@ def _describe(
     block_count: int,
     output_count: int,
     out: Any,
+    pages: Any,
+    used: int,
 ) -> int:
     blocks, outputs = row_count * 5, row_count * 5 + block_count * 4
-    pages = outputs + output_count
-    for index in range(pages):  # padding, whose address is -1
+    for index in range(outputs + output_count):  # padding, whose address is -1
         out[index] = -1 if index < blocks and index % 5 == ADDRESS else 0
 
-    row, table = 0, 0
+    row = 0
     for entry, slot in enumerate(slots):
         session, count = records[slot], counts[entry]
         start, length = session.computed, session.length
+        first, end = (session.slid, session.held) if is_window else (0, session.pages)
         for done in range(0, count, block_rows):
             size = min(block_rows, count - done)
-            for column, value in enumerate((row + done, size, table, start + done + size)):
+            for column, value in enumerate((row + done, size, used - first, start + done + size)):
                 out[blocks + column] = value
             blocks += 4
         for place in range(start, start + count):
@@ -84,7 +106,7 @@ def _describe(
             row += 1
         for output in range(row - wanted[entry], row):
             out[outputs], outputs = output, outputs + 1
-        for page in range(session.pages):
-            out[pages + table], table = tables[slot, page], table + 1
-        session.computed += count
-    return pages + table
+        for page in range(first, end):
+            pages[used], used = tables[slot, page], used + 1
+        session.computed += 0 if is_window else count
+    return used

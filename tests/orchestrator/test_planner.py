@@ -11,6 +11,7 @@ from orchestrator.speculation.costs import PassCosts
 from orchestrator.speculation.planner import Planner
 from tests.support.simulation import (
     CROWDED,
+    EXPERTS,
     FAR_DRAFT,
     GPU,
     ONE_GPU,
@@ -28,6 +29,7 @@ from tests.support.simulation import (
         (STEPPED, 1, 1.0),
         (SMOOTH, 1, 1.1),
         (SMOOTH, 4, 0.85),
+        (EXPERTS, 1, 1.0),
         (GPU, 1, 1.1),
         (GPU, 16, 0.95),
         (ONE_GPU, 16, 0.85),
@@ -59,6 +61,8 @@ def test_proposals_fill_a_step_of_the_cost():
     [
         (SMOOTH, 1, True),
         (STEPPED, 1, True),
+        (EXPERTS, 1, True),
+        (EXPERTS, 4, False),
         (GPU, 1, True),
         (GPU, 16, True),
         (SMOOTH, 32, False),
@@ -72,7 +76,7 @@ def test_speculation_that_does_not_pay_costs_under_five_percent(machine, load, u
     assert simulation.speedup(load, length=1000 if load == 1 else 150, prompt=50) > 0.95
 
 
-@pytest.mark.parametrize("machine", [STEPPED, SMOOTH, CROWDED, GPU, ONE_GPU, FAR_DRAFT])
+@pytest.mark.parametrize("machine", [STEPPED, SMOOTH, CROWDED, EXPERTS, GPU, ONE_GPU, FAR_DRAFT])
 @pytest.mark.parametrize("useless", [True, False])
 def test_not_even_a_first_request_or_burst_loses_five_percent(machine, useless):
     prompts = [(20, False), (50, True), (1000, False)]

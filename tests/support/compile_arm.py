@@ -10,10 +10,10 @@ def main():
 
     module = ir.Module()
     for index, scheme in enumerate(groups.SCHEMES):
-        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 6)
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 8)
         function = ir.Function(module, kind, f"panel{index}")
         builder = ir.IRBuilder(function.append_basic_block())
-        groups._build_panel(builder, scheme, list(function.args))
+        groups._build_panels(builder, scheme, list(function.args))
         builder.ret_void()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

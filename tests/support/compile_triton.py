@@ -13,9 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import create_function_from_signature
 
 from specserve.engine.kernels.cuda.ops import CudaOps
-from specserve.engine.kernels.ops import Attention, Filters, Ranking
+from specserve.engine.kernels.ops import Filters, Ranking
+from specserve.engine.kernels.specs import SILU, Attention, Groups, Recurrence
 from specserve.engine.kernels.step import Step
-from specserve.engine.weights.quantised import SCHEMES
+from specserve.engine.weights.quantised import MXFP4, SCHEMES
 from tests.support.quantised import random_matrix
 
 CPU = torch.device("cpu")
@@ -71,12 +72,27 @@ def quantised(ops):
             ops.gather(matrix, torch.zeros(64, dtype=torch.int64), x)
 
 
+def recent(ops):
+    """Qwen3.5-35B-A3B's experts and recurrent layers, and gpt-oss's weights."""
+    x, floats = torch.zeros(128, 2048, dtype=torch.bfloat16), torch.zeros(16, 256)
+    chosen, starts = torch.zeros(16, 8, dtype=torch.int64), torch.zeros(257, dtype=torch.int64)
+    step = Step(*[chosen] * 5)
+    ops.choose(floats, True, floats, chosen, floats)
+    ops.group(chosen, step, Groups(chosen, chosen, starts))
+    for weight in (x, random_matrix(MXFP4, 32, 2048, 32)):
+        for count in (257, 2):
+            ops.expert_linear(x, ops.matrix(weight, x[0], CPU), starts[:count], x)
+    ops.mix(x, chosen, floats[:, :8], x, True)
+    ops.recur(x, Recurrence(0, CPU, 16, 32, 128, 128, floats, floats), floats, x, step, x)
+
+
 def main():
     ops, table, x = CompilingOps(), torch.zeros(1), torch.zeros(16, 4096, dtype=torch.bfloat16)
     traffic(ops)
     ops.rms_norm(x, table, 1e-5, x)
-    ops.swiglu(x, x)
-    llama = Attention(0, CPU, 32, 8, 128, 1.0, rotary=table, head_norms=table)
+    ops.gated(x, x, SILU, x)
+    recent(ops)
+    llama = Attention(0, CPU, 32, 8, 128, 1.0, rotary=x[:, :128].float(), head_norms=x[:2].float())
     attend(ops, torch.bfloat16, 16, llama)
     filters = Filters(torch.ones(1, 4), torch.zeros(1, dtype=torch.int64))
     ranking = Ranking(torch.zeros(1, 64, dtype=torch.int64), table, table, table)
@@ -87,6 +103,9 @@ def main():
     gemma = Attention(0, CPU, 8, 4, 256, 1.0, window=4096, soft_cap=50.0)
     attend(ops, torch.bfloat16, 2048, gemma)
     attend(ops, torch.float32, 512, gemma)
+    norms = torch.zeros(3, 512)
+    wide = Attention(0, CPU, 8, 1, 512, 1.0, sinks=table, rotary=norms[:, :128], head_norms=norms)
+    attend(ops, torch.bfloat16, 16, wide)
     attend(ops, torch.float32, 16, llama)
     attend(ops, torch.float16, 64, Attention(0, CPU, 32, 32, 80, 1.0, slopes=table))
 

@@ -6,14 +6,17 @@ import numpy as np
 
 from specserve import v1
 from specserve.engine.cache import sizing
+from specserve.engine.executor import Executor
 from specserve.engine.job import Call, Job
 from specserve.engine.loader import load
+from specserve.engine.runner import Runner
 from specserve.engine.settings import ModelSettings
 
 
 def open_runner(folder, ops, cache_bytes=2**23, as_draft=False, **settings):
     loaded = load(ModelSettings(str(folder), **settings), ops, as_draft)
-    return sizing.open_runner(loaded, ops, cache_bytes)
+    sizes = sizing.plan(loaded.model, ops, cache_bytes)
+    return Runner(Executor(loaded.model, ops, sizes), loaded.usable_vocab_size)
 
 
 def path(record, node):

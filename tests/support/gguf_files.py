@@ -1,6 +1,7 @@
 """Writes a tiny model with the `gguf` library, laid out as llama.cpp's converter does."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -11,12 +12,14 @@ from gguf import GGMLQuantizationType as Type
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need whole blocks of 256
 # The library cannot write these, so their blocks are random, but for float16 scales at these bytes.
 _RANDOM = {Type.Q4_K: (0, 2), Type.Q5_K: (0, 2), Type.Q6_K: (208,), Type.Q3_K: (108,)}
+_ROUTER = re.compile(r"mlp\.(gate|router)\.")
 _SCALES = {
     Type.Q4_K: (2e-4, 15e-4),
     Type.Q5_K: (1e-4, 15e-4),
     Type.Q6_K: (5e-5,),
     Type.Q3_K: (2e-3,),
 }
+_ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gpt_oss": "gpt-oss"}
 
 
 def encode(weight, kind):
@@ -27,15 +30,15 @@ def encode(weight, kind):
     for at, scale in zip(_RANDOM[kind], _SCALES[kind], strict=True):
         scales = rng.uniform(scale / 2, scale, (len(blocks), 1))
         blocks[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
-    return blocks.reshape(len(weight), -1)
+    return blocks.reshape(*weight.shape[:-1], -1)
 
 
 def write(folder, file, kinds, metadata=(), **options):
     """Returns the model that the file stands for. Matrices take the `kinds` in turn."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
-    config, family = model.config, model.config.model_type
+    config, family = model.config, _ARCHITECTURES.get(kind := model.config.model_type, kind)
     writer = gguf.GGUFWriter(file, family, **options)
-    head_dim = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    head_dim = model.model.layers[0].self_attn.head_dim
     _describe(writer, config, head_dim)
     _add_tokenizer(writer, transformers.PreTrainedTokenizerFast.from_pretrained(folder))
     for key, value in dict(metadata).items():
@@ -45,10 +48,13 @@ def write(folder, file, kinds, metadata=(), **options):
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
         writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
-    for index, (name, parameter) in enumerate(model.named_parameters()):
-        kind = kinds[index % len(kinds)] if parameter.dim() == 2 else Type.F32
-        data = encode(parameter.numpy(), kind)
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for index, (name, parameter) in enumerate(_tensors(model)):
+        is_matrix = parameter.dim() > 1 and name.endswith("weight") and not _ROUTER.search(name)
+        kind = kinds[index % len(kinds)] if is_matrix else Type.F32
+        kind = Type.Q8_0 if kind == Type.MXFP4 and "embed" in name else kind
+        data = encode(parameter.contiguous().numpy(), kind)
         parameter.copy_(torch.from_numpy(gguf.dequantize(data, kind)))
         if family == "llama" and ("q_proj" in name or "k_proj" in name):
             data = (
@@ -64,6 +70,23 @@ def write(folder, file, kinds, metadata=(), **options):
     return model
 
 
+def _tensors(model):
+    """Views, named as the library knows them. Each projection has a tensor for all experts."""
+    is_turned = model.config.model_type == "gpt_oss"
+    for name, weight in model.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        if not path.endswith("experts"):
+            yield name + ".weight" * (leaf == "sinks"), weight
+            continue
+        kind = "bias" if leaf.endswith("bias") else "weight"
+        weight = weight.mT if is_turned and kind == "weight" else weight
+        parts = {"down": weight}
+        if leaf.startswith("gate_up"):
+            halves = (weight[:, ::2], weight[:, 1::2]) if is_turned else weight.chunk(2, 1)
+            parts = dict(zip(("gate", "up"), halves, strict=True))
+        yield from ((f"{path}.{own}_proj.{kind}", part) for own, part in parts.items())
+
+
 def _describe(writer, config, head_dim):
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -73,6 +96,12 @@ def _describe(writer, config, head_dim):
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if experts := getattr(config, "num_local_experts", 0):
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(getattr(config, "moe_intermediate_size", 0))
+    if config.model_type == "gpt_oss":
+        writer.add_sliding_window(config.sliding_window)
     writer.add_rope_freq_base((rope := config.rope_parameters)["rope_theta"])
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)

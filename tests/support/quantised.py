@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from specserve.engine.loader.formats import mxfp4
 from specserve.engine.weights.quantised import Quantised, Rows, Scales
 
 
@@ -20,6 +21,8 @@ def random_matrix(scheme, outputs, inputs, span, seed=0, is_shuffled=False):
         coarse = np.concatenate([scales, -scales * zeros], 2).astype(np.float16)
     if scheme.scales is Scales.NESTED:
         coarse, fine = coarse / 64, rng.integers(-128, 128, (outputs, inputs // 32, 2), np.int8)
+    if scheme.scales is Scales.POWER:
+        coarse = mxfp4.scales(rng.integers(118, 123, scales.shape))
     coarse = coarse[..., : scheme.coarse_planes]
 
     def read(start, stop):
@@ -37,6 +40,10 @@ def dequantise(weight):
     if scheme.scales is Scales.SINGLE:
         scales = factors[..., :2].copy().view(np.float32)
         factors = np.concatenate([scales, -scales * factors[..., 2:]], 2)
+    if scheme.scales is Scales.POWER:
+        sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)[codes & 7]
+        values = np.where(codes < 8, 2 * sizes, -2 * sizes)
+        factors = (coarse.astype(np.uint32) << 16).view(np.float32)
     factors = factors.astype(np.float32).repeat(weight.span, 1)
     if fine is not None:
         factors *= (

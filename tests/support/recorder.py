@@ -15,7 +15,14 @@ from specserve.engine.kernels.cuda import sizes
 from specserve.engine.kernels.cuda.ops import CudaOps
 from tests.support.torch_watcher import Functions, Operations, address
 
-_OUTPUTS = {"out", "tokens", "scores", "probabilities", "normalisers"}  # of kernels, by name
+_OUTPUTS = {
+    "out",
+    "tokens",
+    "scores",
+    "probabilities",
+    "normalisers",
+    "sources",
+}  # of kernels, by name
 
 
 class GraphFault(AssertionError):

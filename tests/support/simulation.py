@@ -54,6 +54,8 @@ def gpu_ms(rows):
 STEPPED = Machine(lambda rows: 20 + 107 * math.ceil(rows / 6) + rows, 6, 0.2, 1)  # 6 rows, then 12
 SMOOTH = Machine(lambda rows: max(45 + 0.6 * rows, 3.6 * rows), 2.4, 0.1, 1)
 CROWDED = Machine(lambda rows: max(36 + 0.6 * rows, 25 + 3.6 * rows), 2.7, 0.13, 1)  # Zen 5
+# Each row reads 8 of 128 experts, which cost as much as all else in a pass of one.
+EXPERTS = Machine(lambda rows: max(60 + 960 * (1 - (15 / 16) ** rows), 30 * rows), 6, 0.2, 1)
 GPU = Machine(gpu_ms, 1.0, 0.003, 0.5, is_shared=False)
 ONE_GPU = Machine(gpu_ms, 1.0, 0.003, 0.5)
 FAR_DRAFT = Machine(gpu_ms, 1.0, 0.003, 40, is_shared=False)

@@ -43,6 +43,13 @@ _YARN = {
     "original_max_position_embeddings": 128,
 }
 _GEMMA = _SHAPE | {"head_dim": 32, "query_pre_attn_scalar": 20}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 64}
+_GEMMA4 = _SHAPE | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 9}
+_HYBRID = _SHAPE | {"head_dim": 32, "num_hidden_layers": 3}
+_HYBRID |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_key_head_dim": 24}
+_HYBRID |= {"linear_num_value_heads": 4, "linear_value_head_dim": 16}
 
 # name: (model type, config). Windows are short, so that every test runs past them.
 FAMILIES = {
@@ -70,7 +77,40 @@ FAMILIES = {
     "phi3": ("phi3", _SHAPE | {"sliding_window": 9}),
     "smollm3": ("smollm3", _SHAPE | {"no_rope_layers": [1, 0]}),
     "starcoder2": ("starcoder2", _SHAPE | {"sliding_window": 9}),
+    "opt": ("opt", _SHAPE | {"ffn_dim": 96, "word_embed_proj_dim": 32}),
+    "granitemoe": ("granitemoe", _SHAPE | _LOCAL_EXPERTS),
+    "qwen3_moe": ("qwen3_moe", _SHAPE | _EXPERTS | {"mlp_only_layers": [0]}),
+    "mixtral": ("mixtral", _SHAPE | _LOCAL_EXPERTS | {"sliding_window": 9}),
+    "gpt_oss": (
+        "gpt_oss",
+        _SHAPE
+        | _LOCAL_EXPERTS
+        | MIXED_LAYERS
+        | {"head_dim": 16, "swiglu_limit": 1.5, "rope_parameters": _YARN | {"truncate": False}},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": MIXED_LAYERS["layer_types"] * 2}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | MIXED_LAYERS
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
+        | {"hidden_size_per_layer_input": 0},
+    ),
+    "qwen3_5": ("qwen3_5_text", _HYBRID),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64},
+    ),
 }
+# With experts, shared keys or recurrent layers.
+RECENT = ("qwen3_moe", "mixtral", "gpt_oss", "gemma4", "gemma4-moe", "qwen3_5", "qwen3_5_moe")
 
 
 @functools.cache
@@ -121,6 +161,13 @@ def word_tokenizer(size):
     return tokenizer
 
 
+def is_offset(family, name):
+    """Whether a norm's weight is stored less 1, or must be small lest attention be too sharp."""
+    if family.startswith("gemma4"):
+        return "q_norm" in name
+    return "gemma" in family or (family.startswith("qwen3_5") and "linear_attn" not in name)
+
+
 def save_model(
     folder,
     family="llama",
@@ -154,8 +201,12 @@ def save_model(
             values = torch.randn_like(weight) * (
                 0.2 if weight.dim() == 1 else 1.3 / weight.shape[-1] ** 0.5
             )
-            is_scale = weight.dim() == 1 and "bias" not in name and "gemma" not in family
+            is_scale = weight.dim() == 1 and "bias" not in name and not is_offset(family, name)
+            values -= 3 * name.endswith("A_log")  # so that a state lasts
             weight.data = values + is_scale if strength is None else weight.data + strength * values
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.fill_(0.75)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template

@@ -1,37 +1,19 @@
 """What a device must provide. Everything above this interface is written once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from specserve.engine.kernels.specs import Activation, Attention, Groups, Recurrence
 from specserve.engine.kernels.step import Shape, Step
 from specserve.engine.weights.quantised import Quantised
 
 
-@dataclass(frozen=True)
-class Attention:
-    """Everything that is fixed about one attention layer."""
-
-    layer: int
-    device: torch.device
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    window: int = 0  # a query sees this many positions, its own included; 0: all
-    soft_cap: float = 0.0
-    slopes: Tensor | None = None  # [heads] float32, ALiBi
-    rotary: Tensor | None = None  # [positions, head_dim] float32: cosines, then sines
-    head_norms: Tensor | None = None  # [2, head_dim] float32: RMS weights of queries, of keys
-    eps: float = 0.0
-
-
 class Cache(Protocol):
-    """Keys and values of every layer, in pages. The device chooses the layout."""
+    """Keys and values of layers of one shape, in pages. The device chooses the layout."""
 
     def move(self, pairs: np.ndarray) -> None:
         """Copy slots in every layer. `pairs` is [2, n] int64: sources, then destinations.
@@ -87,13 +69,25 @@ class Ops(Protocol):
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype: ...
 
-    def matrix(self, weight: Tensor | Quantised, bias: Tensor | None, device: Any = None) -> Any:
-        """Prepare an [outputs, inputs] weight for `linear`. A quantised one goes to `device`."""
+    def matrix(
+        self,
+        weight: Tensor | Quantised,
+        bias: Tensor | None,
+        device: Any = None,
+        is_sparse: bool = False,
+    ) -> Any:
+        """Prepare an [outputs, inputs] weight for `linear`. A quantised one goes to `device`.
+
+        It `is_sparse` if each part meets few of a pass's rows, as an expert does.
+        """
 
     def free_memory(self, device: torch.device) -> int: ...
 
     def cache_budget(self, device: torch.device, is_draft: bool) -> int:
         """The bytes that a cache and the buffers of a pass take by default, once weights are in."""
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Zeros. On a CPU they take no memory until they are written."""
 
     def cache(self, layers: Sequence[Attention], pages: int, dtype: torch.dtype) -> Cache: ...
 
@@ -103,16 +97,52 @@ class Ops(Protocol):
     def gather(self, table: Any, indices: Tensor, out: Tensor) -> None:
         """out = table[indices]. It may be a quantised `matrix` that has float16 scales."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, add: bool = False
+    ) -> None: ...
+
+    def scale(self, x: Tensor, factor: float, soft_cap: bool = False) -> None:
+        """x *= factor, or with `soft_cap`, x = factor * tanh(x / factor)"""
 
     def linear(self, x: Tensor, matrix: Any, out: Tensor, add: bool = False) -> None:
         """out = x @ weight.T + bias, or with `add`, out += the same. It may be some columns."""
 
-    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
-        """out = silu(first half) * second half"""
+    def gated(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
+        """`gate` and `up` may be some columns."""
+
+    def choose(
+        self,
+        scores: Tensor,
+        normalises: bool,
+        scales: Tensor | None,
+        chosen: Tensor,
+        weights: Tensor,
+    ) -> None:
+        """Each row's best experts, weighted by a softmax over all or, if it `normalises`, those."""
+
+    def group(self, chosen: Tensor, step: Step, out: Groups) -> None: ...
+
+    def expert_linear(self, x: Tensor, matrix: Any, starts: Tensor, out: Tensor) -> None:
+        """`matrix` has the experts one below another. Only those that have rows are read."""
+
+    def mix(
+        self, x: Tensor, places: Tensor | None, weights: Tensor, out: Tensor, add: bool
+    ) -> None:
+        """Each row of `out` is a weighted sum of rows of `x`: at its `places`, or else in order."""
+
+    def recur(
+        self, x: Tensor, spec: Recurrence, states: Tensor, log: Tensor, step: Step, out: Tensor
+    ) -> None:
+        """Follow the step's walks.
+
+        `states` is [slots, heads, state size] float32; `log` is [entries, slots, heads, inputs].
+        """
 
     def attention(self, qkv: Tensor, spec: Attention, cache: Any, step: Step, out: Tensor) -> None:
-        """Normalise and rotate `qkv` in place, store its keys and values, and attend."""
+        """Normalise and rotate `qkv` in place, store its keys and values, and attend.
+
+        It may be the first columns of something wider.
+        """
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         """Set logits[rows[i], t] to -inf unless bit t % 32 of bits[i, t // 32] (int32) is set."""
@@ -130,6 +160,9 @@ class Ops(Protocol):
 
         Recording may also run them.
         """
+
+    def include(self, function: Callable[[], object]) -> None:
+        """Make torch's own operations, such as a collective, part of what is being recorded."""
 
     def upload(self, array: np.ndarray, out: Tensor) -> None:
         """Copy to the device without waiting for it."""

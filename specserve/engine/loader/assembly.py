@@ -3,14 +3,15 @@
 A module holds one as `quantised`. Its `weight` then has the shape, type and device, but no memory.
 """
 
+import re
 from typing import Any
 
 import accelerate
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
-from specserve.engine.layers.linear import PROJECTIONS, weight_of
+from specserve.engine.layers.linear import is_projection, weight_of
+from specserve.engine.loader import experts, text_model
 from specserve.engine.weights.quantised import GROUP, Quantised
 from specserve.engine.weights.rounding import quantise
 
@@ -20,9 +21,8 @@ Tensors = dict[str, Any]  # each a Tensor or a Quantised
 def assemble(config: Any, tensors: Tensors, dtype: torch.dtype) -> Any:
     """A model on the host, from tensors by their names."""
     with accelerate.init_empty_weights():
-        source = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=False, attn_implementation="eager"
-        )
+        source = text_model.skeleton(config, dtype)
+    experts.split(source, tensors)
     names = {module: name for name, module in source.named_modules()}
     ends = (source.get_input_embeddings(), source.get_output_embeddings())
     table, head = (f"{names[module]}.weight" for module in ends)
@@ -33,12 +33,15 @@ def assemble(config: Any, tensors: Tensors, dtype: torch.dtype) -> Any:
         raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}")
 
     wanted |= dict(source.named_buffers())
+    spare = ["inv_freq$", *(source._keys_to_ignore_on_load_unexpected or ())]
     while tensors:
         name, tensor = tensors.popitem()
         path, _, leaf = name.rpartition(".")
         if name in wanted:
             _assign(source.get_submodule(path), leaf, tensor, dtype, name)
-        elif not (leaf == "inv_freq" or (leaf == "bias" and not tensor.any())):  # older tools' own
+        elif any(re.search(pattern, name) for pattern in spare):
+            continue
+        elif leaf != "bias" or tensor.any():  # some tools give every layer one
             raise ValueError(f"it has a weight that its model lacks, {name}")
     return source.eval()
 
@@ -46,7 +49,7 @@ def assemble(config: Any, tensors: Tensors, dtype: torch.dtype) -> Any:
 def quantise_all(source: Any, bits: int) -> None:
     """Every projection that is still dense, and whose inputs are whole groups."""
     for module in source.modules():
-        if isinstance(module, PROJECTIONS) and not hasattr(module, "quantised"):
+        if is_projection(module) and not hasattr(module, "quantised"):
             weight = weight_of(module)
             if weight.shape[1] % GROUP == 0:
                 module.quantised = quantise(weight, bits)

@@ -5,9 +5,9 @@ from typing import Any
 
 import accelerate
 import torch
-from transformers import AutoModelForCausalLM
 
 from specserve.engine.kernels.ops import Ops
+from specserve.engine.loader import text_model
 from specserve.engine.loader.assembly import Tensors
 from specserve.engine.weights.packing import packed_shape
 from specserve.engine.weights.quantised import Quantised
@@ -23,18 +23,18 @@ def device_map(
     ops: Ops,
     tensors: Tensors | None = None,
     bits: int | None = None,
+    ranks: int = 1,
 ) -> dict[str, Any]:
     """For transformers: all on the first device if it fits, or else layers on each in turn."""
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=False, attn_implementation="eager"
-        )
+        skeleton = text_model.skeleton(config, dtype)
     needed = dense = skeleton.num_parameters() * dtype.itemsize
     if tensors is not None:
         needed = sum(_size(tensor, dtype) for tensor in tensors.values())
     elif bits:  # the embeddings stay dense, and a group's scales take up to a bit a weight
         table = skeleton.get_input_embeddings().weight.nbytes
         needed = table + skeleton.num_parameters() * (bits + 1) // 8
+    needed //= ranks
     if needed <= ops.free_memory(ops.device) * (_WEIGHTS_SHARE if len(ops.devices) > 1 else 1):
         return {"": ops.device}
 
@@ -49,7 +49,7 @@ def device_map(
             return layout
         fill += 0.02
     raise SetupError(
-        f"{name} needs {needed / 2**30:.1f} GB of memory; "
+        f"{name} needs {needed / 2**30:.1f} GB of memory{' on each rank' * (ranks > 1)}; "
         f"{total / 2**30:.1f} GB are free on {', '.join(map(str, ops.devices))}"
     )
 

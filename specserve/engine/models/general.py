@@ -1,143 +1,201 @@
-"""Any other family: transformers' own modules, with the engine's linear and attention ops."""
+"""Any other causal model: transformers' own forward pass, with the engine's ops in its modules."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
 
-from specserve.engine.kernels.ops import Attention, Ops
+from specserve.engine.cache.storage import Storage
+from specserve.engine.kernels.specs import Attention
 from specserve.engine.kernels.step import POSITION, TOKEN, Step
-from specserve.engine.layers.linear import PROJECTIONS, project, take_matrix, take_table
+from specserve.engine.layers.attention import span
+from specserve.engine.layers.builder import Builder, device_of
+from specserve.engine.layers.experts import is_experts
+from specserve.engine.layers.forward import Forward
+from specserve.engine.layers.linear import is_projection
 from specserve.engine.models import bloom
-
-# Each is tested against transformers. A model may hide state or a mask from the attention
-# function, which would give wrong text with no error, so the others are refused.
-FAMILY = frozenset(
-    {"bloom", "gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "granite"}
-    | {"llama", "ministral", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3", "starcoder2"}
-)
+from specserve.engine.models.modules import GroupedExperts, Projection
 
 
-def _delegate(
-    module: Any, *qkv_and_mask: Tensor, attend: Any, **options: Any
-) -> tuple[Tensor, None]:
-    """What transformers calls for attention. `attend` arrives through the model's forward."""
-    return attend(module.layer_idx, *qkv_and_mask[:3], options), None
+def _delegate(module: Any, *qkv_and_mask: Tensor, **options: Any) -> tuple[Tensor, None]:
+    """What transformers calls for attention."""
+    return module.attend_in_engine(*qkv_and_mask[:3], options), None
 
 
 AttentionInterface.register("specserve", _delegate)
 
 
-class Projection(nn.Module):
-    def __init__(self, ops: Ops, source: Any, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._outputs = source.out_features if isinstance(source, nn.Linear) else source.nf
-        self._device = source.weight.device
-        self._ops, self._matrix, self._dtype = ops, take_matrix(ops, source), dtype
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self._device)
-        out = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._dtype)
-        if out.numel():
-            rows = x.reshape(-1, x.shape[-1]).contiguous()
-            project(self._ops, rows, self._matrix, out.view(-1, self._outputs))
-        return out
-
-
-class Head(Projection):
-    """Picks its own rows. transformers would index one GPU's states with another's indices."""
-
-    wanted: Tensor
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.index_select(1, self.wanted.to(x.device)))
+def refuse_by_config(config: Any) -> None:
+    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    if others := sorted(kinds - {"attention", "full_attention", "sliding_attention"}):
+        raise ValueError(
+            f"it is a {config.model_type} model, whose {others[0]} layers have no kernel"
+        )
 
 
 class General:
-    def __init__(self, source: Any, ops: Ops, progress: Callable[..., Any]) -> None:
-        self._ops = ops
-        self._is_spread = len({weight.device for weight in source.parameters()}) > 1
-        _convert(source, ops, progress)
+    def __init__(self, build: Builder, source: Any) -> None:
+        self._build, self.source = build, source
+        devices = {build.device, *(weight.device for weight in source.parameters())}
+        self._memory: dict[torch.device, dict[Any, Tensor]] = {
+            device: {} for device in (devices if build.ranks.count == 1 else [build.device])
+        }
+        # Of the pass that is being run.
+        self._forwards: dict[torch.device, Forward] = {}
+        self._attend: Callable[..., Tensor]
+        self._wanted: Tensor
+        found = (getattr(module, "config", None) for module in source.modules())
+        self.configs = [*{id(c): c for c in found if isinstance(c, PreTrainedConfig)}.values()]
+        self._convert()
         _freeze_rope(source)
-        self._head: Head = source.get_output_embeddings()
-        if source.config.model_type == "bloom":
-            self._source: Any = bloom.Bloom(source)
-        else:
-            self._source = source
-            source.get_decoder().config._attn_implementation = "specserve"
-        self.attention = self._discover_attention()
+        for module in source.modules():  # not every model hands its keyword arguments down
+            module.attend_in_engine = lambda *given: self._attend(*given)
+        source.get_output_embeddings().register_forward_pre_hook(self._pick_rows)
+        self._run: Any = bloom.Bloom(source) if source.config.model_type == "bloom" else source
+        self.discover()
 
     def prepare(
-        self, steps: Mapping[torch.device, Step], cache: Any, logits: Tensor
+        self, steps: Mapping[torch.device, Step], storage: Storage, logits: Tensor
     ) -> Callable[[], None]:
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, _: Any) -> Tensor:
-            spec = self.attention[layer]
-            qkv = torch.cat([x[0].transpose(0, 1) for x in (query, key, value)], dim=1).contiguous()
-            out = qkv.new_empty((len(qkv), spec.heads, spec.head_dim))
-            self._ops.attention(qkv.flatten(1), spec, cache, steps[spec.device], out.flatten(1))
-            return out[None]
+        ops, ranks = self._build.ops, self._build.ranks
+
+        def attend(layers: Any, query: Tensor, key: Tensor, value: Tensor, _: Any) -> Tensor:
+            spec, (_, count, rows, _), width = next(layers), query.shape, value.shape[3]
+            heads, kv_heads = self._own_heads(query, key)
+            parts = (x[0, own] for x, own in ((query, heads), (key, kv_heads), (value, kv_heads)))
+            qkv = torch.cat([_widen(x.transpose(0, 1), spec.head_dim) for x in parts], dim=1)
+            out = qkv.new_empty((rows, spec.heads, spec.head_dim))
+            storage.attend(qkv.contiguous().flatten(1), spec, steps[spec.device], out.flatten(1))
+            if ranks.count > 1:
+                ranks.add_up(out := nn.functional.pad(out, (0, 0, heads.start, count - heads.stop)))
+            return out[None, ..., :width].contiguous()
 
         def run() -> None:
-            rows, _, outputs, _ = steps[self._ops.device]
-            logits.copy_(self._call(rows[:, TOKEN], rows[:, POSITION], outputs, attend))
+            (rows, _, outputs, *_), layers = steps[ops.device], iter(self._build.attention)
+            self._begin(steps, storage, outputs)
+            given = (rows[:, TOKEN], rows[:, POSITION])
+            logits.copy_(self._call(*given, lambda *parts: attend(layers, *parts)))
 
         # Only ops with fixed shapes record torch's own operations too, and on a single device.
-        has_graphs = self._ops.shapes and not self._is_spread
-        return self._ops.capture(run, self._ops.device) if has_graphs else run
+        return ops.capture(run, ops.device) if ops.shapes and len(self._memory) == 1 else run
 
-    def _call(self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Any) -> Tensor:
-        """All sequences go in as one, flattened: only attention needs to tell them apart."""
-        self._head.wanted = outputs
-        logits: Tensor = self._source(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend
-        ).logits
-        return logits[0]
-
-    @torch.inference_mode()
-    def _discover_attention(self) -> list[Attention]:
+    @torch.no_grad()
+    def discover(self) -> list[Attention]:
         """Run one token, and note what each layer asks of its attention."""
-        layers = []
+        layers, floats = self._build.attention, self._build.floats
+        layers.clear()
 
-        def note(layer: int, query: Tensor, key: Tensor, _: Tensor, options: Any) -> Tensor:
-            head_dim = query.shape[3]
+        def note(query: Tensor, key: Tensor, value: Tensor, options: Any) -> Tensor:
+            heads, kv_heads = self._own_heads(query, key)
+            given = {"slopes": options.get("slopes"), "sinks": options.get("s_aux")}
+            own: Any = {
+                n: floats(x[heads]).to(query.device) for n, x in given.items() if x is not None
+            }
             spec = Attention(
-                layer=layer,
+                layer=len(layers),
                 device=query.device,
-                heads=query.shape[1],
-                kv_heads=key.shape[1],
-                head_dim=head_dim,
-                scale=options.get("scaling") or head_dim**-0.5,
+                heads=query[0, heads].shape[0],
+                kv_heads=key[0, kv_heads].shape[0],
+                head_dim=max(query.shape[3], value.shape[3]),
+                scale=float(options.get("scaling") or query.shape[3] ** -0.5),
                 window=options.get("sliding_window") or 0,
                 soft_cap=options.get("softcap") or 0.0,
-                slopes=options["slopes"].to(query.device) if "slopes" in options else None,
+                **own,
             )
             layers.append(spec)
-            return torch.zeros_like(query).transpose(1, 2)
+            return value.new_zeros((1, query.shape[2], query.shape[1], value.shape[3]))
 
-        zero = torch.zeros(1, dtype=torch.int64, device=self._ops.device)
-        self._call(zero, zero, zero, note)
+        self._use("specserve")
+        try:
+            self._call(zero := self._begin_alone(1), zero, note)
+        except (AttributeError, TypeError) as error:
+            raise ValueError(f"its forward pass needs more than it is given: {error}") from error
+        if not layers:
+            raise ValueError("it does not use transformers' attention interface")
         return layers
 
+    def eager_logits(self, tokens: Tensor) -> Tensor:
+        """Of one whole sequence, with transformers' own attention."""
+        self._use("eager")
+        self._begin_alone(len(tokens))
+        logits: Tensor = self.source(input_ids=tokens[None], use_cache=False).logits
+        return logits[0].to(tokens.device, torch.float32)
 
-def _convert(source: Any, ops: Ops, progress: Callable[..., Any]) -> None:
-    """Swap every projection for the device's own, and run the rest in its activations' type."""
-    dtype, head = ops.activation_dtype(source.dtype), source.get_output_embeddings()
-    for module in list(source.modules()):
-        if isinstance(module, nn.Embedding):
-            if hasattr(module, "quantised"):
-                raise ValueError("its embeddings are quantised, which its family does not support")
-            take_table(module)
-            module.register_forward_hook(lambda _module, _inputs, out: out.to(dtype))
-        elif not isinstance(module, PROJECTIONS):
-            for parameter in module.parameters(recurse=False):
-                parameter.data = parameter.data.to(dtype, copy=True)
-    names = [name for name, module in source.named_modules() if isinstance(module, PROJECTIONS)]
-    for name in progress(names):
-        module = source.get_submodule(name)
-        kind, out_dtype = (Head, torch.float32) if module is head else (Projection, dtype)
-        source.set_submodule(name, kind(ops, module, out_dtype))
+    def _use(self, attention: str) -> None:
+        for config in self.configs:
+            config._attn_implementation = attention
+
+    def _begin(self, steps: Mapping[torch.device, Step], storage: Any, outputs: Tensor) -> None:
+        build, self._wanted = self._build, outputs
+        self._forwards = {
+            device: Forward(
+                build.ops, build.ranks, step, storage, build.dtype, self._memory[device]
+            )
+            for device, step in steps.items()
+        }
+
+    def _begin_alone(self, count: int) -> Tensor:
+        """A pass that has no cache. Returns its positions."""
+        rows = {d: torch.zeros((count, 5), dtype=torch.int64, device=d) for d in self._memory}
+        positions = torch.arange(count, device=self._build.device)
+        self._begin({d: Step(own, own, own, own) for d, own in rows.items()}, None, positions)
+        return positions
+
+    def _call(self, tokens: Tensor, positions: Tensor, attend: Any) -> Tensor:
+        """All sequences go in as one, flattened: only attention needs to tell them apart."""
+        self._attend = attend
+        given = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
+        logits: Tensor = self._run(**given).logits
+        return logits[0]
+
+    def _pick_rows(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        """transformers would index one GPU's states with another's indices."""
+        return inputs[0].index_select(1, self._wanted.to(inputs[0].device))
+
+    def _own_heads(self, query: Tensor, key: Tensor) -> tuple[slice, slice]:
+        ranks = self._build.ranks
+        heads = ranks.heads(query.shape[1], "attention")
+        return span(heads, 1), span(ranks.heads(key.shape[1], "key", may_repeat=True), 1)
+
+    def _convert(self) -> None:
+        """Swap the large modules for ours, and run the rest in the activations' type."""
+        source, first = self.source, self._build
+        head, is_alone = source.get_output_embeddings(), first.ranks.count == 1
+
+        def beside(module: Any) -> Builder:
+            return replace(first, device=device_of(module)) if is_alone else first
+
+        for module in list(source.modules()):
+            if isinstance(module, nn.Embedding):
+                if hasattr(module, "quantised"):
+                    raise ValueError(
+                        "its embeddings are quantised, which its family does not support"
+                    )
+                beside(module).table(module)
+                module.register_forward_hook(lambda _module, _inputs, out: out.to(first.dtype))
+            elif not is_projection(module):
+                for each in module.parameters(recurse=False):
+                    device = each.device if is_alone else first.device
+                    each.data = each.data.to(device, first.dtype, copy=True)
+        for name in first.progress([n for n, m in source.named_modules() if is_experts(m)]):
+            module = source.get_submodule(name)
+            source.set_submodule(
+                name, GroupedExperts(beside(module), module, lambda: self._forwards)
+            )
+        for name in first.progress([n for n, m in source.named_modules() if is_projection(m)]):
+            module = source.get_submodule(name)
+            dtype = torch.float32 if module is head else first.dtype
+            source.set_submodule(name, Projection(beside(module), module, dtype))
+        if not is_alone:
+            source.to(first.device)
+
+
+def _widen(x: Tensor, width: int) -> Tensor:
+    """Values may be narrower than keys, or wider."""
+    return x if x.shape[-1] == width else nn.functional.pad(x, (0, width - x.shape[-1]))
 
 
 def _freeze_rope(source: Any) -> None:

@@ -35,6 +35,11 @@ class Packed:
     panels: Tensor  # [panels, spans, bytes]
     order: Tensor | None
 
+    @property
+    def order_stride(self) -> int:
+        """From one expert's order to the next one's."""
+        return 0 if self.order is None or self.order.dim() == 1 else self.shape[1]
+
 
 def group_bytes(scheme: Scheme, columns: int) -> int:
     return (scheme.fine_planes + 4 * scheme.bits) * columns

@@ -3,6 +3,7 @@
 Every format maps onto one of these schemes with nothing rounded.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -18,6 +19,7 @@ class Scales(Enum):
     HALF = auto()  # float16 for each span: the scale, then any offset
     NESTED = auto()  # the same, times int8 for each group; with no offset, a scale for each half
     SINGLE = auto()  # the low and high half of a float32 scale, then any zero point as float16
+    POWER = auto()  # bfloat16, a power of 2. Each code is a float4 e2m1, and counts twice its value
 
 
 class Scheme(NamedTuple):
@@ -30,7 +32,12 @@ class Scheme(NamedTuple):
 
     @property
     def zero(self) -> int:
-        return 0 if self.has_offsets or self.is_float else 1 << self.bits - 1
+        return 0 if self.has_offsets or self.is_float else 1 << self.value_bits - 1
+
+    @property
+    def value_bits(self) -> int:
+        """Of the integer that a code stands for."""
+        return self.bits + (self.scales is Scales.POWER)
 
     @property
     def coarse_planes(self) -> int:
@@ -47,6 +54,8 @@ class Scheme(NamedTuple):
 
 
 FLOAT8 = Scheme(8, Scales.SINGLE, has_offsets=False, is_float=True)
+MXFP4 = Scheme(4, Scales.POWER, has_offsets=False)
+FLOAT4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 # Those that have kernels.
 SCHEMES = (
     *(Scheme(bits, Scales.HALF, has_offsets=False) for bits in (4, 5, 8)),
@@ -54,6 +63,7 @@ SCHEMES = (
     *(Scheme(bits, Scales.NESTED, has_offsets=bits < 6) for bits in (4, 5, 6)),
     *(Scheme(bits, Scales.SINGLE, has_offsets=True) for bits in (4, 8)),
     FLOAT8,
+    MXFP4,
 )
 
 
@@ -71,12 +81,40 @@ class Quantised:
     shape: tuple[int, int]  # outputs, inputs
     span: int
     read: Callable[[int, int], Rows]  # from one row up to another
-    order: np.ndarray | None = None  # int64: the input that each column of the codes multiplies
+    # int64: the input that each column of the codes multiplies. Experts may each have their own.
+    order: np.ndarray | None = None
     source: Tensor | None = None  # that it is read from, whose memory can go once it is packed
 
     def stacks_with(self, other: "Quantised") -> bool:
         is_alike = (self.scheme, self.span) == (other.scheme, other.span)
         return is_alike and np.array_equal(np.asarray(self.order), np.asarray(other.order))
+
+
+def select_rows(weight: Quantised, rows: np.ndarray) -> Quantised:
+    def read(start: int, stop: int) -> Rows:
+        first, end = int(rows[start:stop].min()), int(rows[start:stop].max()) + 1
+        codes, coarse, fine = weight.read(first, end)
+        own = rows[start:stop] - first
+        return Rows(codes[own], coarse[own], None if fine is None else fine[own])
+
+    return replace(weight, shape=(len(rows), weight.shape[1]), read=read)
+
+
+def select_columns(weight: Quantised, first: int, end: int) -> Quantised:
+    """A span that is cut becomes several with the same scales."""
+    span = math.gcd(weight.span, first, end)
+    if weight.order is not None:
+        raise ValueError("weights in act-order cannot be shared among ranks")
+    if span % GROUP:
+        raise ValueError(f"a rank's {end - first} quantised inputs are no multiple of {GROUP}")
+    spans = np.arange(first, end, span) // weight.span
+
+    def read(start: int, stop: int) -> Rows:
+        codes, coarse, fine = weight.read(start, stop)
+        own = None if fine is None else fine[:, first // GROUP : end // GROUP]
+        return Rows(codes[:, first:end], coarse[:, spans], own)
+
+    return replace(weight, shape=(weight.shape[0], end - first), span=span, read=read)
 
 
 def stack(parts: Sequence[Quantised]) -> Quantised:

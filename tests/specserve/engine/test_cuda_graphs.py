@@ -1,6 +1,8 @@
 """Whatever is captured could be a CUDA graph, and the recorder would notice if it could not."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import peft
@@ -8,13 +10,17 @@ import pytest
 import torch
 import transformers
 
-from specserve.engine.kernels.ops import Attention, Filters, Ranking
-from specserve.engine.kernels.step import ADDRESS
-from specserve.engine.loader import load
-from specserve.engine.models import llama
+from specserve.engine.cache.storage import Sizes
+from specserve.engine.checkpoint import Checkpoint
+from specserve.engine.executor import Executor
+from specserve.engine.kernels.ops import Filters, Ranking
+from specserve.engine.kernels.specs import Attention
+from specserve.engine.loader import load_share, trial
+from specserve.engine.models import families
+from specserve.engine.parallel.ranks import Ranks
 from specserve.engine.settings import ModelSettings
-from specserve.engine.step_buffer import StepBuffer
 from tests.support import gguf_files, tiny
+from tests.support.engine import open_runner
 from tests.support.recorder import GraphFault, RecordingOps
 
 _ROPE = {"rope_theta": 1e4, "factor": 3.0}
@@ -23,17 +29,15 @@ _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": 
 
 @torch.inference_mode()
 def assert_a_pass_is_one_graph(folder, file=None):
-    is_general = not llama.is_supported(transformers.AutoConfig.from_pretrained(folder))
-    ops = RecordingOps(graphs_allocate=is_general)
-    loaded = load(ModelSettings(str(file or folder)), ops)
-    cache, shape = ops.cache(loaded.model.attention, 2, loaded.dtype), ops.shapes[1]
-    steps = StepBuffer(ops, ops.devices, 64).views(shape)
-    for view in steps[ops.device]:
-        view.zero_()
-    rows, logits = steps[ops.device].rows, torch.full((shape.outputs, loaded.vocab_size), torch.nan)
+    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    ops = RecordingOps(graphs_allocate=not families.find(config))
+    with mock.patch.object(trial, "compare"):  # which needs kernels that run
+        executor = open_runner(file or folder, ops).executor
+    shape, logits = ops.shapes[1], executor.logits[: ops.shapes[1].outputs]
     ops.counts.clear()
-    replay = loaded.model.prepare(steps, cache, logits)
-    rows[:, :ADDRESS] = 7
+    replay = executor.prepare(shape, np.full_like(executor.steps.padding(shape), 7))
+    logits.fill_(torch.nan)
+    del ops.counts["uploads"]
     with ops.watching():
         replay()
     assert ops.counts == {"captures": 1, "launches": 1}
@@ -43,6 +47,24 @@ def assert_a_pass_is_one_graph(folder, file=None):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_pass_of_every_family_is_one_graph(model, family):
     assert_a_pass_is_one_graph(model(family))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("index", [0, 1])
+@torch.inference_mode()
+def test_a_ranks_pass_is_one_graph_with_two_sums_in_each_layer(model, family, index):
+    ops, ranks, group = RecordingOps(), Ranks(index, 2), mock.Mock()
+    vars(ranks)["_group"] = group
+    share = load_share(ModelSettings(model(family)), ops, Checkpoint(Path(model(family))), ranks)
+    executor = Executor(share, ops, Sizes(2, states=len(share.recurrences)))
+    executor.record(shape := ops.shapes[1])
+    ops.counts.clear()
+    group.reset_mock()
+    with ops.watching():
+        executor.run(shape, executor.steps.padding(shape))
+    assert ops.counts == {"uploads": 1, "launches": 1}
+    layers = len(share.attention) + len(share.recurrences)
+    assert (group.broadcast.call_count, group.allreduce.call_count) == (1, 2 * layers)
 
 
 @pytest.mark.parametrize(

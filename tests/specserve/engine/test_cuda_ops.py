@@ -14,7 +14,7 @@ import transformers
 
 from specserve.engine import devices
 from specserve.engine.kernels.cuda import sizes
-from specserve.engine.kernels.ops import Attention
+from specserve.engine.kernels.specs import Attention
 from specserve.engine.kernels.step import Shape
 from specserve.errors import SetupError
 from tests.support import tiny
@@ -106,10 +106,11 @@ def test_every_kernel_compiles_once_and_fits_shared_memory():
     assert result.returncode == 0, result.stderr[-3000:]
     compiled = [line.split() for line in result.stdout.splitlines()]
     variants = Counter((sm, name) for sm, name, _ in compiled)
-    in_graphs = ["rms_norm", "swiglu", "rotate_and_store", "attend", "combine"]
+    in_graphs = ["rms_norm", "gated", "rotate_and_store", "attend", "combine"]
+    in_graphs += ["choose", "group", "multiply", "mix", "recur"]
     in_graphs += ["find_floors", "rank_chunks", "merge_chunks"]
     outside, architectures = ["mask", "move_slots"], ["80", "89", "90"]
-    quantised = {("89", "multiply"), ("89", "look_up")}
+    quantised = {("89", "look_up")}
     assert set(variants) == {*itertools.product(architectures, in_graphs + outside), *quantised}
     assert all(variants[key] == 1 for key in itertools.product(architectures, outside))
     assert max(int(shared) for *_, shared in compiled) <= 99 * 1024  # what sm_86 and sm_89 have

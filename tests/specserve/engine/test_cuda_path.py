@@ -11,14 +11,14 @@ from specserve import v1
 from specserve.engine import engine
 from specserve.engine.devices import open_device
 from specserve.engine.kernels.cuda.ops import CudaOps
+from specserve.engine.layers import builder
 from specserve.engine.loader import placement
-from specserve.engine.models import llama
 from specserve.engine.sampling import masks
 from specserve.errors import Overloaded, SetupError
 from specserve.options import build_request
 from specserve.protocol import proposals
 from tests.support import tiny
-from tests.support.engine import open_runner, prefill
+from tests.support.engine import Sequence, compute, open_runner, prefill
 from tests.support.recorder import RecordingOps
 
 pytestmark = pytest.mark.triton
@@ -32,6 +32,18 @@ def test_logits_match_transformers(model, triton_ops, family):
     torch.testing.assert_close(
         logits, tiny.reference_logits(model(family), TOKENS), rtol=0, atol=3e-4
     )
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4", "gemma4-moe", "qwen3_5_moe"])
+def test_a_kept_branch_of_a_tree_matches_transformers(model, triton_ops, family):
+    runner = open_runner(model(family), triton_ops)
+    sequence = Sequence(runner)
+    sequence.extend(TOKENS[:11], tree=[(8, -1), (9, -1), (10, 0), (11, 1)])
+    node = compute(runner, sequence)[-1]
+    sequence.extend([9, 11, 12])
+    expected = tiny.reference_logits(model(family), sequence.tokens)[-2:]
+    logits = torch.stack([node, *compute(runner, sequence)])
+    torch.testing.assert_close(logits, expected, rtol=0, atol=3e-4)
 
 
 async def test_services_give_the_text_that_cpus_give(cluster, model, triton_ops, monkeypatch):
@@ -63,10 +75,14 @@ KINDS = [
 ]
 
 
-async def test_a_round_has_a_budget_that_does_not_grow_with_the_batch(cluster, model, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5_moe"])
+async def test_a_round_has_a_budget_that_does_not_grow_with_the_batch(
+    cluster, model, monkeypatch, family
+):
     """Through the services' own threads, with every kind of setting in one batch."""
     monkeypatch.setattr(engine, "open_device", lambda *_: RecordingOps(max_rows=256))
-    target, draft = [(await start(model())).service for start in (cluster.target, cluster.draft)]
+    starts = (cluster.target, cluster.draft)
+    target, draft = [(await start(model(family), cache_gb=0.3)).service for start in starts]
 
     async def cost(service, ops, request):
         before, answered = ops.counts.copy(), asyncio.get_running_loop().create_future()
@@ -108,7 +124,8 @@ async def test_a_round_has_a_budget_that_does_not_grow_with_the_batch(cluster, m
     assert (await costs([{}] * 48), await costs(KINDS * 8)) == (plain, mixed)
     assert [(spent["syncs"], spent["captures"]) for spent in plain + mixed] == [(1, 0), (3, 0)] * 2
     budget = [(spent["launches"], spent["uploads"], spent["downloads"]) for spent in plain]
-    assert budget == [(3, 3, 1), (6, 6, 3)]
+    moves = 1 + (family == "gpt_oss")  # in each tier of pages
+    assert budget == [(2 + moves, 2 + moves, 1), (6, 6, 3)]
     assert mixed[0]["launches"] + mixed[0]["uploads"] < 70
 
 
@@ -124,7 +141,7 @@ def test_layers_on_several_devices_give_the_same_logits(model, triton_ops, monke
     else:  # two names for the CPU stand in for two GPUs
         ops = CudaOps([torch.device("cpu"), torch.device("cpu", 1)])
         devices = iter([ops.devices[0], ops.devices[1], ops.devices[1]])
-        monkeypatch.setattr(llama, "device_of", lambda _: next(devices))
+        monkeypatch.setattr(builder, "device_of", lambda _: next(devices))
     runner = open_runner(folder, ops, cache_bytes=None)
     logits = torch.stack(prefill(runner, TOKENS[:20], chunk=12))
     torch.testing.assert_close(

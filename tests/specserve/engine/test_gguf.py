@@ -76,6 +76,29 @@ def test_logits_are_those_of_the_dequantised_model(ops, tmp_path, family, settin
     assert relative_error(logits(ops, tmp_path / "m.gguf"), expected) < error
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mixtral", {"sliding_window": None}),
+        (
+            "qwen3_moe",
+            {"mlp_only_layers": [], "norm_topk_prob": True, "moe_intermediate_size": 256},
+        ),
+        ("gpt_oss", {"swiglu_limit": 7.0, "head_dim": 64}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("kinds", "error"), [([Type.F32], 1e-5), ([Type.MXFP4, Type.Q8_0], 0.05), (MIXED, 0.05)]
+)
+def test_mixtures_of_experts(ops, tmp_path, family, settings, kinds, error):
+    folder = tiny.save_model(tmp_path / "source", family, **WIDE, **settings)
+    expected = gguf_files.write(folder, tmp_path / "m.gguf", kinds)(torch.tensor([TOKENS])).logits[
+        0
+    ]
+    errors = (logits(ops, tmp_path / "m.gguf") - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < error  # rounding makes a few rows choose other experts
+
+
 @pytest.mark.triton
 def test_triton_runs_a_mixed_file(triton_ops, tmp_path):
     folder = tiny.save_model(tmp_path / "source", **LLAMA3, num_hidden_layers=1)
@@ -115,7 +138,7 @@ def test_a_file_that_is_cut_short_says_so(ops, file, share):
     ("metadata", "reason"),
     [
         ({"general.architecture": "mamba"}, "it is a mamba model"),
-        ({"llama.expert_count": 8}, "mixture of experts"),
+        ({"llama.expert_count": 8}, "lacks llama.expert_used_count"),
         ({"llama.rope.scaling.type": "longrope"}, "rope scaling is longrope"),
         ({"llama.rope.dimension_count": 8}, "only a part of each head"),
         ({"llama.block_count": 3}, "lacks 9 weights"),

@@ -11,7 +11,7 @@ import torch
 
 from specserve.engine.devices import open_device
 from specserve.engine.kernels.cpu import machine, matmul
-from specserve.engine.kernels.ops import Attention
+from specserve.engine.kernels.specs import GELU, SIGMOID, SILU, Activation, Attention
 from specserve.engine.kernels.step import Shape, Step
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -58,7 +58,10 @@ def _with_bits(weight, share, bits):
     return torch.where(torch.rand(weight.shape) < share, bits.short().view(weight.dtype), weight)
 
 
-@pytest.mark.skipif(not machine.HAS_BYTE_LOOKUP, reason="this processor keeps all 16 bits")
+@pytest.mark.skipif(
+    not (machine.HAS_BYTE_LOOKUP or machine.COMPACTS_FEW_ROWS),
+    reason="this processor keeps all 16 bits",
+)
 @pytest.mark.parametrize(
     ("alter", "most_bytes"),
     [
@@ -81,7 +84,7 @@ def _with_bits(weight, share, bits):
 def test_compact_weights_give_the_same_sums_to_the_bit(monkeypatch, alter, most_bytes):
     torch.manual_seed(0)
     ops, weight = open_device("cpu", 2), alter(torch.randn(320, 1100).bfloat16())
-    matrix = ops.matrix(weight, None)
+    matrix = ops.matrix(weight, None, is_sparse=True)
     monkeypatch.setattr(matmul, "HAS_BYTE_LOOKUP", False)
     whole = ops.matrix(weight, None)
     assert matrix.panels.nbytes <= most_bytes * whole.panels.nbytes
@@ -100,8 +103,19 @@ def test_norm_gate_and_gather(each_ops, dtype):
     assert_close(out, torch.nn.functional.rms_norm(x.float(), [1100], weight, 0.1), dtype)
 
     x[0, :2] = torch.tensor([-200, 200])
-    each_ops.swiglu(torch.cat([x, x.flip(0)], dim=1), out)
-    assert_close(out, torch.nn.functional.silu(x.float()) * x.flip(0), dtype)
+    gate, up = torch.cat([x, x.flip(0) / 8], dim=1).chunk(2, dim=1)
+    clamped = gate.float().clamp(max=0.2)
+    for activation, expected in (
+        (SILU, torch.nn.functional.silu(gate.float()) * up),
+        (GELU, torch.nn.functional.gelu(gate.float(), approximate="tanh") * up),
+        (SIGMOID, gate.float().sigmoid() * up),
+        (
+            Activation(1.7, limit=0.2, offset=1.0),
+            clamped * (1.7 * clamped).sigmoid() * (up.clamp(-0.2, 0.2) + 1),
+        ),
+    ):
+        each_ops.gated(gate, up, activation, out)
+        assert_close(out, expected, dtype)
 
     indices = torch.tensor([[4, 0], [0, 0], [4, 0], [2, 0], [1, 0]], device=each_ops.device)[:, 0]
     each_ops.gather(x.to(dtype), indices, out)
@@ -129,7 +143,9 @@ def attend_last(qkv, spec):
     if spec.slopes is not None:
         scores -= spec.slopes[:, None] * distance
     scores[:, distance >= (spec.window or length)] = -torch.inf
-    return torch.einsum("hs,shd->hd", scores.softmax(-1), v).flatten()
+    if spec.sinks is not None:
+        scores = torch.cat([scores, spec.sinks[:, None]], 1)
+    return torch.einsum("hs,shd->hd", scores.softmax(-1)[:, :length], v).flatten()
 
 
 class Sequence:
@@ -162,7 +178,7 @@ def step_of(ops, spans):
     return Step(*(torch.tensor(part, device=ops.device) for part in (rows, blocks, [0], pages)))
 
 
-@pytest.mark.parametrize("features", ["plain", "rotary norms", "window cap", "slopes window"])
+@pytest.mark.parametrize("features", ["plain", "rotary norms", "window cap sinks", "slopes window"])
 def test_attention_over_prompts_and_trees(each_ops, dtype, features):
     ops, device, rng = each_ops, each_ops.device, random.Random(0)
     if is_interpreted(ops) and (dtype == torch.float16) != (features == "rotary norms"):
@@ -174,6 +190,7 @@ def test_attention_over_prompts_and_trees(each_ops, dtype, features):
         window=(70 if "cap" in features else 3) if "window" in features else 0,
         soft_cap=2.0 if "cap" in features else 0.0,
         slopes=torch.rand(heads, device=device) if "slopes" in features else None,
+        sinks=torch.randn(heads, device=device) if "sinks" in features else None,
         rotary=torch.cat([angles.cos(), angles.sin()], 1) if "rotary" in features else None,
         head_norms=torch.randn(2, dim, device=device) if "norms" in features else None,
         eps=0.01,

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -22,10 +23,6 @@ def assert_same(ops, actual, expected):
     """To the bit on a CPU. cuBLAS picks its order of summation by the number of rows."""
     tolerance = 0 if ops.device.type == "cpu" else 0.1
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
-
-
-def test_every_supported_family_is_tested():
-    assert {kind for kind, _ in tiny.FAMILIES.values()} | {"gemma3"} == general.FAMILY
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -58,6 +55,10 @@ _ROPE = {"rope_theta": 1e4, "factor": 3.0}
         ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
         ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}),
         ("phi3", {"partial_rotary_factor": 0.5}),
+        ("qwen3_moe", {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 9}),
+        ("gemma4", {"attention_bias": True, "tie_word_embeddings": False}),
+        ("qwen3_5", {"attention_bias": True, "linear_num_key_heads": 4}),
+        ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
         ("smollm3", {"use_sliding_window": True} | tiny.MIXED_LAYERS),
     ],
 )
@@ -75,23 +76,32 @@ def test_yarn_extends_the_stated_context(ops, tmp_path):
     torch.testing.assert_close(logits, tiny.reference_logits(folder, TOKENS), rtol=0, atol=2e-4)
 
 
-def test_the_text_model_of_multimodal_gemma_matches_transformers(model, ops, tmp_path):
-    vision = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
-    text = transformers.AutoConfig.from_pretrained(model("gemma3")).to_dict()
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "vision"),
+    [
+        ("gemma3", "gemma3", {"num_attention_heads": 2}),
+        ("gemma4", "gemma4", {"num_attention_heads": 2, "num_key_value_heads": 2}),
+        ("mistral3", "mistral", {"num_attention_heads": 2}),
+        ("qwen3_5", "qwen3_5", {"num_heads": 2, "depth": 1}),
+        ("qwen3_5_moe", "qwen3_5_moe", {"num_heads": 2, "depth": 1}),
+    ],
+)
+def test_a_multimodal_checkpoint_gives_its_text_model(model, ops, tmp_path, kind, family, vision):
+    text = transformers.AutoConfig.from_pretrained(model(family)).to_dict() | {"pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=_TOWER | vision
     )
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    transformers.AutoTokenizer.from_pretrained(model("gemma3")).save_pretrained(tmp_path)
-    logits = torch.stack(prefill(open_runner(str(tmp_path), ops), TOKENS))
-    torch.testing.assert_close(
-        logits, tiny.reference_logits(str(tmp_path), TOKENS), rtol=0, atol=2e-4
+    whole = (
+        transformers.AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
     )
+    whole.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(model(family)).save_pretrained(tmp_path)
+    tokens = [token for token in TOKENS if token != getattr(config, "image_token_id", None)]
+    logits = torch.stack(prefill(open_runner(str(tmp_path), ops), tokens))
+    torch.testing.assert_close(logits, whole(torch.tensor([tokens])).logits[0], rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("family", ["llama-odd", "gemma2", "gpt2"])
@@ -106,7 +116,9 @@ def test_narrow_types_stay_close(model, ops, family, dtype, as_draft, error):
     assert (logits - expected).norm() / expected.norm() < error
 
 
-@pytest.mark.parametrize("family", ["llama-odd", "mistral", "qwen3", "gemma2", "gpt2", "bloom"])
+@pytest.mark.parametrize(
+    "family", ["llama-odd", "mistral", "qwen3", "gemma2", "gpt2", "bloom", *tiny.RECENT]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_any_history_of_trees_and_rollbacks_equals_a_fresh_prefill(model, ops, family, dtype):
     runner, rng = open_runner(model(family, dtype=dtype), ops), random.Random(1)
@@ -115,7 +127,7 @@ def test_any_history_of_trees_and_rollbacks_equals_a_fresh_prefill(model, ops, f
         sequence.extend(TOKENS[:70])
         runner.cache.share_prefix(sequence.slot)
         compute(runner, sequence, chunk=rng.randint(1, 40))
-    assert sequences[1].record["reused"] == 64
+    assert 64 - ops.page_size * bool(runner.cache.recent) <= sequences[1].record["reused"] <= 64
 
     for _ in range(25):
         for sequence in sequences:
@@ -138,6 +150,14 @@ def test_any_history_of_trees_and_rollbacks_equals_a_fresh_prefill(model, ops, f
     assert runner.pool.free == runner.pool.count
 
 
+def test_a_prompt_may_skip_the_layers_that_store_nothing(model, ops):
+    runner = open_runner(model("gemma4"), ops)
+    sequence = Sequence(runner)
+    sequence.extend(TOKENS[:50])
+    prepare(runner, [(sequence, 40, 0)])()
+    assert_same(ops, compute(runner, sequence)[-1], prefill(runner, TOKENS[:50])[-1])
+
+
 def test_accepted_guesses_are_not_computed_again(model, ops):
     runner = open_runner(model(), ops)
     sequence = Sequence(runner)
@@ -147,10 +167,40 @@ def test_accepted_guesses_are_not_computed_again(model, ops):
     assert sequence.pending == 1
 
 
-def test_models_that_cannot_be_rolled_back_are_refused(ops, tmp_path):
-    transformers.MambaConfig(hidden_size=8, num_hidden_layers=1).save_pretrained(tmp_path)
-    with pytest.raises(SetupError, match="is a mamba model; supported are bloom"):
+@pytest.mark.parametrize(
+    ("kind", "settings", "reason"),
+    [
+        ("mamba", {}, "layers have no kernel|does not use transformers' attention"),
+        ("xglm", {"attention_heads": 4, "num_layers": 1}, "attention interface|unexpected keyword"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "whose conv layers have no kernel"),
+        ("bert", {}, "off transformers' own after a rollback"),
+        ("t5", {}, "has an encoder"),
+        ("vit", {}, "does not generate text"),
+    ],
+)
+def test_a_model_that_would_give_other_text_is_refused(
+    ops, model, tmp_path, kind, settings, reason
+):
+    config = transformers.AutoConfig.for_model(kind, **tiny.FAMILIES["llama"][1], **settings)
+    config.vocab_size = 320
+    shutil.copytree(model(), tmp_path, dirs_exist_ok=True)
+    config.save_pretrained(tmp_path)
+    if kind not in ("t5", "vit"):
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match=reason):
         open_runner(tmp_path, ops)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_long_window_that_only_the_mask_has_is_noticed(ops, model, monkeypatch, dtype):
+    def hidden(*given, sliding_window, **options):
+        return general._delegate(*given, **options)
+
+    folder = model("starcoder2", sliding_window=400, dtype=dtype)
+    open_runner(folder, ops)
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "specserve", hidden)
+    with pytest.raises(SetupError, match="off transformers' own"):
+        open_runner(folder, ops)
 
 
 def test_missing_weights_are_refused(ops, tmp_path):

@@ -10,6 +10,7 @@ import transformers
 from compressed_tensors import ModelCompressor, quantization
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.loader import formats
@@ -27,6 +28,13 @@ def relative_error(ops, folder, expected, **settings):
     actual = torch.stack(prefill(open_runner(folder, ops, **settings), TOKENS))
     wanted = expected(torch.tensor([TOKENS])).logits[0].detach()
     return (actual - wanted).norm() / wanted.norm()
+
+
+def usual_error(ops, folder, expected, **settings):
+    """The median row's, since rounding makes a few rows choose other experts."""
+    actual = torch.stack(prefill(open_runner(folder, ops, **settings), TOKENS))
+    wanted = expected(torch.tensor([TOKENS]), use_cache=False).logits[0]
+    return ((actual - wanted).norm(dim=1) / wanted.norm(dim=1)).median()
 
 
 def assert_reads_as(ops, folder, expected):
@@ -83,6 +91,42 @@ def test_fp8_with_a_scale_for_each_block(ops, model, tmp_path):
     settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     tiny.edit_json(tmp_path / "m/config.json", quantization_config=settings)
     assert_reads_as(ops, tmp_path / "m", expected)
+
+
+def test_mxfp4_experts(ops, model, tmp_path):
+    torch.manual_seed(0)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(model("gpt_oss"))
+    tensors = dict(expected.requires_grad_(False).state_dict())
+    for name in [n for n in tensors if n.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = (weight := tensors.pop(name)).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8)
+        weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    folder = shutil.copytree(model("gpt_oss"), tmp_path / "m")
+    save_file(tensors, folder / "model.safetensors")
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert usual_error(ops, folder, expected) < 0.04
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "qwen3_5_moe"])
+def test_experts_that_are_stored_apart_in_fp8(ops, model, tmp_path, family):
+    rounded, stored = (shutil.copytree(model(family), tmp_path / name) for name in "ab")
+    tensors = {k: v.clone() for k, v in load_file(rounded / "model.safetensors").items()}
+    codes = {n: (t * 64).to(torch.float8_e4m3fn) for n, t in tensors.items() if ".experts." in n}
+    assert len(codes) >= 18
+    scales = {f"{name}_scale": torch.tensor(1 / 64) for name in codes}
+    save_file(
+        tensors | {n: t.float() / 64 for n, t in codes.items()}, rounded / "model.safetensors"
+    )
+    save_file(tensors | codes | scales, stored / "model.safetensors")
+    tiny.edit_json(stored / "config.json", quantization_config={"quant_method": "fp8"})
+    assert relative_error(ops, stored, tiny.reference(rounded)) < 1e-4
+
+
+@pytest.mark.parametrize("family", [*tiny.RECENT, "granitemoe"])
+def test_recent_families_can_be_quantised_on_request(ops, model, family):
+    assert usual_error(ops, model(family), tiny.reference(model(family)), quantization="int8") < 0.1
 
 
 def words(codes, bits, places=None):

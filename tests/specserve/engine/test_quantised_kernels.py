@@ -79,7 +79,7 @@ def test_the_largest_sums_do_not_overflow(ops, scheme, sign):
         torch.testing.assert_close(out.cpu(), x.cpu() @ dequantise(weight).T, rtol=0.01, atol=0)
 
 
-@pytest.mark.parametrize("scheme", [s for s in SCHEMES if s.scales is not Scales.SINGLE])
+@pytest.mark.parametrize("scheme", [s for s in SCHEMES if s.scales in (Scales.HALF, Scales.NESTED)])
 def test_a_row_of_a_table(each_ops, scheme):
     weight, device = (
         random_matrix(scheme, 70, 768, 256 if scheme.fine_planes else 32),

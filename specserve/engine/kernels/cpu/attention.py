@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from specserve.engine.kernels.cpu import tile
-from specserve.engine.kernels.cpu.cache import LAYOUT, page_offset
+from specserve.engine.kernels.cpu.cache import LAYOUT, head_of, page_offset
 from specserve.engine.kernels.cpu.intrinsics import (
     FLOAT16,
     FLOAT32,
@@ -21,6 +21,7 @@ from specserve.engine.kernels.cpu.intrinsics import (
     record_at,
 )
 from specserve.engine.kernels.cpu.machine import PANEL, TILE_ROWS
+from specserve.engine.kernels.cpu.rowwise import soft_cap
 from specserve.engine.kernels.cpu.softmax import ONE, exp, exponentiate, largest
 from specserve.engine.kernels.step import (
     ANCESTORS,
@@ -33,7 +34,8 @@ from specserve.engine.kernels.step import (
 )
 
 ATTEND = arguments(
-    f"{LAYOUT} qkv heads rows row_count blocks pages window slopes out", "scale soft_cap"
+    f"{LAYOUT} qkv stride heads rows row_count blocks pages window slopes sinks out",
+    "scale soft_cap",
 )
 
 _float32 = tile.tile_product(tile.Float32())
@@ -53,11 +55,11 @@ def _multiply(
     rows, start, stride = len(x), np.int64(x.ctypes.data) + first * 4, x.strides[0]
     sums, sums_stride = np.int64(out.ctypes.data) + column * 4, out.strides[0]
     if kind == FLOAT32:
-        _float32(rows, steps, start, stride, panel, sums, sums_stride, ahead, PANEL * 4)
+        _float32(rows, steps, start, stride, panel, sums, sums_stride, ahead, PANEL * 4, 0)
     elif kind == FLOAT16:
-        _float16(rows, steps, start, stride, panel, sums, sums_stride, ahead, PANEL * 2)
+        _float16(rows, steps, start, stride, panel, sums, sums_stride, ahead, PANEL * 2, 0)
     else:
-        _bfloat16(rows, steps, start, stride, panel, sums, sums_stride, ahead, PANEL * 2)
+        _bfloat16(rows, steps, start, stride, panel, sums, sums_stride, ahead, PANEL * 2, 0)
 
 
 @kernel
@@ -77,10 +79,7 @@ def _scale(x: Any, factor: Any, out: Any) -> None:
 def _bias_and_mask(a: Any, scores: Any, start: int, row: Any, head: int) -> None:
     """`scores` belong to the slots from `start` on."""
     if a.soft_cap:
-        cap, twice_inverse = np.float32(a.soft_cap), np.float32(2 / a.soft_cap)
-        for i in range(len(scores)):  # cap * tanh(score / cap)
-            capped = cap - (cap + cap) / (exp(scores[i] * twice_inverse) + np.float32(1))
-            scores[i] = capped if scores[i] == scores[i] else scores[i]
+        soft_cap(scores, a.soft_cap)
 
     position, prefix, ancestors = row[POSITION], row[PREFIX], row[ANCESTORS]
     oldest = position - a.window + 1 if a.window else 0
@@ -102,18 +101,18 @@ def _bias_and_mask(a: Any, scores: Any, start: int, row: Any, head: int) -> None
 
 
 @kernel
-def _exponentiate(scores: Any) -> Any:
-    """Turn scores into weights, and return the factor that makes them add up to 1."""
+def _exponentiate(scores: Any, sink: Any) -> Any:
+    """Turn scores into weights, and return the factor that makes them and the sink add up to 1."""
     address = np.int64(scores.ctypes.data)
-    total = exponentiate(address, len(scores), largest(address, len(scores)))
-    return np.float32(np.nan if total < 0 else ONE / total)
+    peak = largest(address, len(scores))
+    total = exponentiate(address, len(scores), peak)
+    return np.float32(np.nan if total < 0 else ONE / (total + ONE * exp(sink - peak)))
 
 
 @kernel
 def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scratch: int) -> None:
     """Attend with `count` queries, numbered from `first` by row and then by head of the group."""
     rows = integers(a.rows, (a.row_count, 5))
-    qkv = floats(a.qkv, (a.row_count, a.heads + 2 * a.kv_heads, a.head_dim))
     out = floats(a.out, (a.row_count, a.heads, a.head_dim))
     group, kind, scale = a.heads // a.kv_heads, a.element_type, np.float32(a.scale)
 
@@ -132,7 +131,7 @@ def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scrat
     _fill(scores, 0.0)
     for query in range(count):
         row, member = divmod(first + query, group)
-        _scale(qkv[row, kv_head * group + member], scale, queries[query])
+        _scale(head_of(a, row, kv_head * group + member), scale, queries[query])
 
     for index in range(page_count):
         keys = a.keys + page_offset(a, kv_head, pages[index])
@@ -143,9 +142,10 @@ def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scrat
     factors = queries[0]  # the queries are no longer needed
     for query in range(count):
         row, member = divmod(first + query, group)
-        weights = scores[query, : page_count * PANEL]
-        _bias_and_mask(a, weights, start, rows[row], kv_head * group + member)
-        factors[query] = _exponentiate(weights)
+        weights, head = scores[query, : page_count * PANEL], kv_head * group + member
+        _bias_and_mask(a, weights, start, rows[row], head)
+        sink = floats(a.sinks, a.heads)[head] if a.sinks else np.float32(-np.inf)
+        factors[query] = _exponentiate(weights, sink)
 
     for index in range(page_count):
         values = a.values + page_offset(a, kv_head, pages[index])

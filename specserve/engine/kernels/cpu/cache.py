@@ -18,6 +18,7 @@ from specserve.engine.kernels.cpu.intrinsics import (
     inline,
     integers,
     kernel,
+    macro,
     record_at,
     to_bfloat16,
     to_float16,
@@ -33,6 +34,12 @@ LAYOUT = "keys values element_type page_bytes head_bytes kv_heads head_dim"
 @inline
 def page_offset(a: Any, head: int, page: int) -> int:
     return int(page * a.page_bytes + head * a.head_bytes)
+
+
+@macro
+def head_of(a: Any, row: int, head: int) -> Any:
+    """In `qkv`, where the keys' heads follow the queries', and the values' follow those."""
+    return floats(a.qkv + (row * a.stride + head * a.head_dim) * 4, a.head_dim)
 
 
 @inline
@@ -95,7 +102,9 @@ def _fits(element_type: int, key: Any, value: Any) -> bool:
     return fits
 
 
-STORE = arguments(f"{LAYOUT} qkv heads rows row_count rotary head_norms", "eps")
+STORE = arguments(
+    f"{LAYOUT} qkv stride heads rows row_count rotary rotated head_norms norms is_shared", "eps"
+)
 
 
 @kernel
@@ -103,20 +112,24 @@ def store(record: int, kv_head: int, scratch: int) -> None:
     """Normalise and rotate the queries and keys of one group of heads, and cache its rows."""
     a = record_at(record, STORE)
     rows = integers(a.rows, (a.row_count, 5))
-    qkv = floats(a.qkv, (a.row_count, a.heads + 2 * a.kv_heads, a.head_dim))
     group, element_type = a.heads // a.kv_heads, a.element_type
     size = a.head_bytes // (4 if element_type == FLOAT32 else 2)
+    norms = floats(a.head_norms, (a.norms, a.head_dim))
     for row in range(a.row_count):
-        key, value = qkv[row, a.heads + kv_head], qkv[row, a.heads + a.kv_heads + kv_head]
-        for member in range(group + 1):
+        key = head_of(a, row, a.heads + kv_head)
+        value = head_of(a, row, a.heads + a.kv_heads + kv_head)
+        for member in range(group if a.is_shared else group + 1):
             is_key = np.int64(member == group)
-            x = key if is_key else qkv[row, kv_head * group + member]
+            x = key if is_key else head_of(a, row, kv_head * group + member)
             if a.head_norms:
-                normalise(x, floats(a.head_norms, (2, a.head_dim))[is_key], a.eps, x)
+                normalise(x, norms[is_key], a.eps, x)
             if a.rotary:
-                _rotate(x, floats(a.rotary + rows[row, POSITION] * a.head_dim * 4, a.head_dim))
-        if rows[row, ADDRESS] < 0:
+                angles = floats(a.rotary + rows[row, POSITION] * a.rotated * 4, a.rotated)
+                _rotate(x[: a.rotated], angles)
+        if rows[row, ADDRESS] < 0 or a.is_shared:
             continue
+        if a.norms > 2:
+            normalise(value, norms[2], a.eps, value)
         page, offset = divmod(rows[row, ADDRESS], PANEL)
         keys = a.keys + page_offset(a, kv_head, page)
         values = a.values + page_offset(a, kv_head, page)

@@ -31,6 +31,7 @@ from specserve.engine.kernels.cpu.intrinsics import (
     integers,
     kernel,
 )
+from specserve.engine.kernels.cpu.machine import HAS_BF16_DOT, HAS_BYTE_LOOKUP
 from specserve.engine.kernels.cpu.memory import allocate
 
 _WEIGHTS, _WHOLE_BYTES, _STEP_BYTES = 64, 128, 96  # of a step
@@ -42,42 +43,82 @@ _BYTES, _WORDS = ir.VectorType(I8, _WEIGHTS), ir.VectorType(I16, _WEIGHTS // 2)
 _ORDER = tuple(half * 32 + lane * 8 + i for lane in range(4) for half in (0, 1) for i in range(8))
 
 
-class Compact(tile.BFloat16Pairs):
-    step_bytes = _STEP_BYTES
-    header_bytes = _TABLE_BYTES
+_BASE: Any = tile.BFloat16Pairs if HAS_BF16_DOT else tile.BFloat16
+RUN = _WHOLE_BYTES // _BASE.step_bytes  # of a narrower panel's steps make one here
 
-    def reader(self, builder: Any, block: Any) -> Callable[[Any], list[Any]]:
-        table = tile.load(builder, _BYTES, block, -_TABLE_BYTES)
-        cells = [cgutils.alloca_once(builder, tile.FLOATS) for _ in range(2)]
 
-        def keep(weights: list[Any]) -> None:
-            for half, cell in zip(weights, cells, strict=True):
-                builder.store(half, cell)
+class Compact(_BASE):  # type: ignore[misc]
+    step_bytes, header_bytes, run = _STEP_BYTES, _TABLE_BYTES, RUN
 
-        def read(step: Any) -> list[Any]:
-            is_whole = builder.icmp_signed("==", tile.load(builder, I64, step, 64), I64(_ESCAPE))
-            with builder.if_else(is_whole, likely=False) as (whole, coded):
-                with whole:
-                    address = builder.gep(step, [tile.load(builder, I64, step)])
-                    keep(self.load(builder, address))
-                    for line in (4, 5):  # the next such steps lie just behind it
-                        tile.prefetch(builder, builder.gep(address, [I64(64 * line)]))
-                with coded:
-                    keep(_decode(builder, step, table))
-            return [builder.load(cell) for cell in cells]
+    def reader(self, builder: Any, header: Any) -> Callable[[Any], list[list[Any]]]:
+        table = tile.load(builder, _BYTES, header)
+
+        def read(step: Any) -> list[list[Any]]:
+            halves = _read(builder, step, table)
+            if RUN == 1:
+                return [[builder.bitcast(half, tile.FLOATS) for half in halves]]
+            steps = (
+                tile.shuffle(builder, h, h, [*range(at, at + 32)]) for h in halves for at in (0, 32)
+            )
+            return [self.widen(builder, builder.bitcast(step, tile.WORDS)) for step in steps]
 
         return read
+
+
+@intrinsic
+def expand(typer: Any, steps: Any, weights: Any, header: Any, out: Any) -> Any:
+    """Write a block's weights whole."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        weights, header, out = (builder.inttoptr(each, I8.as_pointer()) for each in values[1:])
+        table = tile.load(builder, _BYTES, header)
+        with cgutils.for_range(builder, values[0]) as (index, _):
+            step = builder.gep(weights, [builder.mul(index, I64(_STEP_BYTES))])
+            whole = builder.gep(out, [builder.mul(index, I64(_WHOLE_BYTES))])
+            for at, half in zip((0, 64), _read(builder, step, table), strict=True):
+                where = builder.bitcast(builder.gep(whole, [I64(at)]), _BYTES.as_pointer())
+                builder.store(half, where, align=1)
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 4), build
+
+
+def _read(builder: Any, step: Any, table: Any) -> list[Any]:
+    """The two halves of a step's 128 bytes."""
+    cells = [cgutils.alloca_once(builder, _BYTES) for _ in range(2)]
+
+    def keep(weights: list[Any]) -> None:
+        for half, cell in zip(weights, cells, strict=True):
+            builder.store(half, cell)
+
+    is_whole = builder.icmp_signed("==", tile.load(builder, I64, step, 64), I64(_ESCAPE))
+    with builder.if_else(is_whole, likely=False) as (whole, coded):
+        with whole:
+            address = builder.gep(step, [tile.load(builder, I64, step)])
+            keep([tile.load(builder, _BYTES, address, at) for at in (0, 64)])
+            for line in (4, 5):  # the next such steps lie just behind it
+                tile.prefetch(builder, builder.gep(address, [I64(64 * line)]))
+        with coded:
+            keep(_decode(builder, step, table))
+    return [builder.load(cell) for cell in cells]
 
 
 def _decode(builder: Any, step: Any, table: Any) -> list[Any]:
     packed = tile.load(builder, ir.VectorType(I16, 16), step, 64)
     twice = tile.shuffle(builder, packed, packed, [*range(16)] * 2)
     codes = builder.bitcast(builder.lshr(twice, _WORDS([0] * 16 + [4] * 16)), _BYTES)
-    high = call(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, table, codes)
+    if HAS_BYTE_LOOKUP:
+        high = call(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, table, codes)
+    else:
+        codes, found = builder.and_(codes, _BYTES(15)), []
+        for lanes in ([*range(32)], [*range(32, 64)]):
+            own = [tile.shuffle(builder, codes, codes, lanes)]
+            own.insert(0, tile.shuffle(builder, table, table, [*range(32)]))
+            found.append(call(builder, "llvm.x86.avx2.pshuf.b", own[0].type, *own))
+        high = tile.shuffle(builder, found[0], found[1], [*range(64)])
     low = tile.load(builder, _BYTES, step)
     picks = [_ORDER.index(weight) + source for weight in range(_WEIGHTS) for source in (0, 64)]
-    joined = (tile.shuffle(builder, low, high, half) for half in (picks[:64], picks[64:]))
-    return [builder.bitcast(half, tile.FLOATS) for half in joined]
+    return [tile.shuffle(builder, low, high, half) for half in (picks[:64], picks[64:])]
 
 
 @intrinsic
@@ -149,12 +190,15 @@ def _encoder() -> Any:
 
 
 def compress(panels: Tensor) -> Tensor | None:
-    """`panels` is [panels, steps, 32] pairs. None if its weights are not of the usual kind."""
-    (count, steps, _), room = panels.shape, allocate((_WHOLE_BYTES,), torch.uint8)
-    escapes = _encoder()(panels.data_ptr(), count, steps, tile.BLOCK_STEPS, room.data_ptr(), 0)
+    """`panels` is [panels, steps, ...]. None if its weights are not of the usual kind."""
+    if panels.shape[1] % RUN:
+        return None
+    count, steps, block = len(panels), panels.shape[1] // RUN, tile.BLOCK_STEPS // RUN
+    room = allocate((_WHOLE_BYTES,), torch.uint8)
+    escapes = _encoder()(panels.data_ptr(), count, steps, block, room.data_ptr(), 0)
     if escapes > _MOST_ESCAPES * count * steps:
         return None
-    blocks_bytes = count * (steps * _STEP_BYTES + -(-steps // tile.BLOCK_STEPS) * _TABLE_BYTES)
+    blocks_bytes = count * (steps * _STEP_BYTES + -(-steps // block) * _TABLE_BYTES)
     out = allocate((blocks_bytes + escapes * _WHOLE_BYTES,), torch.uint8)
-    _encoder()(panels.data_ptr(), count, steps, tile.BLOCK_STEPS, out.data_ptr(), blocks_bytes)
+    _encoder()(panels.data_ptr(), count, steps, block, out.data_ptr(), blocks_bytes)
     return out

@@ -1,6 +1,7 @@
 """The products of one group of 32 codes with one row, in each processor's best instructions."""
 
 from collections.abc import Callable, Generator
+from itertools import batched
 from typing import Any
 
 from llvmlite import ir
@@ -29,6 +30,19 @@ class ByteDot:
     def prepare(self, builder: Any, step: Any) -> list[Any]:
         """What `total` needs of a step's codes. All rows share it."""
         return [step]
+
+    def look_up(self, builder: Any, table: list[int], codes: Any) -> Any:
+        """Each byte of `codes` picks one of 16."""
+        codes = builder.bitcast(codes, _BYTES)
+        if HAS_AVX2:
+            name = "avx512.pshuf.b.512" if HAS_AVX512 else "avx2.pshuf.b"
+            found = call(builder, f"llvm.x86.{name}", _BYTES, _BYTES(table * (HALF // 4)), codes)
+            return builder.bitcast(found, WORDS)
+        entries = [_BYTES(value) for value in table]
+        for bit in (1, 2, 4, 8):
+            is_set = builder.icmp_unsigned("!=", builder.and_(codes, _BYTES(bit)), _BYTES(0))
+            entries = [builder.select(is_set, odd, even) for even, odd in batched(entries, 2)]
+        return builder.bitcast(entries[0], WORDS)
 
     def total(self, builder: Any, start: Any, steps: range, codes: Codes, values: Any) -> Chain:
         """`start` plus the products of `steps` with the staged `values`, as float32."""

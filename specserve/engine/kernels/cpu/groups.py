@@ -5,8 +5,8 @@ its result is the same among any other rows. `weights/packing.py` has the layout
 """
 
 import functools
-from collections.abc import Callable
-from itertools import zip_longest
+from collections.abc import Callable, Iterator
+from itertools import batched, zip_longest
 from typing import Any
 
 from llvmlite import ir
@@ -16,10 +16,10 @@ from numba.extending import intrinsic
 
 from specserve.engine.kernels.cpu.dots import ByteDot, Chain, Float8Dot, IntegerDot
 from specserve.engine.kernels.cpu.intrinsics import F32, I8, I16, I32, I64, call, cases
-from specserve.engine.kernels.cpu.machine import CACHE_LINE
+from specserve.engine.kernels.cpu.machine import CACHE_LINE, PANEL, STREAM_LEAD, STREAMS
 from specserve.engine.kernels.cpu.tile import FLOATS, HALF, WORDS, load, prefetch, splat
-from specserve.engine.weights.packing import LOW_PLANES, STEPS
-from specserve.engine.weights.quantised import GROUP, SCHEMES, Scales, Scheme
+from specserve.engine.weights.packing import LOW_PLANES, STEPS, group_bytes
+from specserve.engine.weights.quantised import FLOAT4_VALUES, GROUP, SCHEMES, Scales, Scheme
 
 # A staged group is a count of entries, and room for one or two for each row. An entry has, by byte:
 # its scale, the sum of its values, what the sum of each part starts from so that the scheme's zero
@@ -31,7 +31,7 @@ _Planes = Callable[[int, int], Any]  # loads a plane's half
 
 
 def _dot(scheme: Scheme) -> ByteDot:
-    return Float8Dot(scheme.bits) if scheme.is_float else IntegerDot(scheme.bits)
+    return Float8Dot(scheme.bits) if scheme.is_float else IntegerDot(scheme.value_bits)
 
 
 def entry_bytes(scheme: Scheme) -> int:
@@ -43,7 +43,7 @@ def bounds_pairs(scheme: Scheme) -> bool:
 
 
 def takes_remainders(scheme: Scheme) -> bool:
-    """See `quantised.stage`. K-quants have no time to spare, and their own error is far larger."""
+    """See `quantised._stage`. K-quants have no time to spare, and their own error is far larger."""
     return not (scheme.is_float or scheme.scales is Scales.NESTED)
 
 
@@ -54,22 +54,24 @@ def group_stride(scheme: Scheme, rows: int) -> int:
 
 
 class _Panel:
-    """Reads a panel from start to end. Each plane has a left and a right half."""
+    """Reads on from an address. Each plane has a left and a right half."""
 
-    def __init__(self, builder: Any, address: Any) -> None:
-        self._builder, self._cursor = builder, cgutils.alloca_once_value(builder, address)
+    def __init__(self, builder: Any, address: Any, lead: Any) -> None:
+        self._builder, self._address, self._lead = builder, address, lead
 
     def take(self, element: Any, count: int) -> _Planes:
         b, size = self._builder, element.width // 8 * HALF
-        start, kind = b.load(self._cursor), ir.VectorType(element, HALF)
-        b.store(b.gep(start, [I64(2 * count * size)]), self._cursor)
+        start, kind = self._address, ir.VectorType(element, HALF)
+        self._address = b.gep(start, [I64(2 * count * size)])
         for line in range(0, 2 * count * size, CACHE_LINE):
-            prefetch(b, b.gep(start, [I64(_LEAD + line)]))
+            prefetch(b, b.gep(b.gep(start, [self._lead]), [I64(line)]))
         return lambda plane, half: load(b, kind, start, (2 * plane + half) * size)
 
 
 def _span_factors(builder: Any, scheme: Scheme, planes: list[Any]) -> list[Any]:
     """Its scale, and any offset."""
+    if scheme.scales is Scales.POWER:
+        return [builder.bitcast(builder.shl(builder.zext(planes[0], WORDS), WORDS(16)), FLOATS)]
     float16 = ir.VectorType(ir.HalfType(), HALF)
     values = [builder.fpext(builder.bitcast(plane, float16), FLOATS) for plane in planes]
     if scheme.scales is not Scales.SINGLE:
@@ -134,6 +136,8 @@ class _Half:
             return dot.prepare(b, self._words(step, self._side))
         low = b.lshr(self._words(step // 2, self._side), WORDS(step % 2 * 4))
         codes = b.and_(low, WORDS(0x0F0F0F0F))
+        if self._scheme.scales is Scales.POWER:
+            codes = dot.look_up(b, [value + self._scheme.zero for value in FLOAT4_VALUES], codes)
         if extra:
             plane, at = divmod(step * extra, 8)
             move = b.shl if at < 4 else b.lshr
@@ -167,36 +171,58 @@ def _build_group(
                 add_tile(unpacked, first, step)
 
 
-def _build_panel(builder: Any, scheme: Scheme, values: list[Any]) -> None:
-    stride, spans, groups = values[:3]
-    staged, weights, sums = (builder.inttoptr(address, I8.as_pointer()) for address in values[3:])
-    panel, planes = _Panel(builder, weights), range(scheme.coarse_planes)
+def _build_panels(builder: Any, scheme: Scheme, values: list[Any]) -> None:
+    b, (stride, spans, groups, gap, sums_gap) = builder, values[:5]
+    staged, weights, sums = (b.inttoptr(address, I8.as_pointer()) for address in values[5:])
+    is_alone = b.icmp_signed("==", gap, I64(0)) if STREAMS > 1 else cgutils.true_bit
+    streams, lead = (
+        b.select(is_alone, I64(1), I64(STREAMS)),
+        b.select(is_alone, I64(_LEAD), I64(STREAM_LEAD)),
+    )
+    head_bytes, size = I64(2 * PANEL * scheme.coarse_planes), I64(group_bytes(scheme, PANEL))
+    count = 1 + scheme.has_offsets
+    factors = cgutils.alloca_once(b, ir.ArrayType(ir.ArrayType(FLOATS, 2 * count), STREAMS))
 
-    with cgutils.for_range(builder, spans) as span:
-        coarse = panel.take(I16, len(planes))
-        wide = [
-            _span_factors(builder, scheme, [coarse(p, side) for p in planes]) for side in (0, 1)
-        ]
-        with cgutils.for_range(builder, groups) as group:
-            fine, words = panel.take(I8, scheme.fine_planes), panel.take(I32, scheme.bits)
+    def each_stream(offset: Any) -> Iterator[tuple[Any, _Panel, list[Any]]]:
+        """A loop over the panels: the index, a reader from `offset` on, and its span's factors."""
+        with cgutils.for_range(b, streams) as (index, _):
+            cells = [b.gep(factors, [I64(0), index, I64(at)]) for at in range(2 * count)]
+            yield index, _Panel(b, b.gep(weights, [b.add(offset, b.mul(index, gap))]), lead), cells
 
-            def halves() -> list[_Half]:
-                return [_Half(builder, scheme, side, wide, fine, words) for side in (0, 1)]
+    with cgutils.for_range(b, spans) as (span, _):
+        start = b.mul(span, b.add(head_bytes, b.mul(groups, size)))
+        for _, panel, cells in each_stream(start):
+            coarse, planes = panel.take(I16, scheme.coarse_planes), range(scheme.coarse_planes)
+            left, right = (_span_factors(b, scheme, [coarse(p, s) for p in planes]) for s in (0, 1))
+            for value, cell in zip(left + right, cells, strict=True):
+                b.store(value, cell)
+        with cgutils.for_range(b, groups) as (group, _):
+            rows = b.gep(staged, [b.mul(b.add(b.mul(span, groups), group), stride)])
+            for index, panel, cells in each_stream(
+                b.add(b.add(start, head_bytes), b.mul(group, size))
+            ):
+                given = (panel.take(I8, scheme.fine_planes), panel.take(I32, scheme.bits))
+                halves = functools.partial(_halves, b, scheme, cells, *given)
+                _build_group(b, scheme, halves, rows, b.gep(sums, [b.mul(index, sums_gap)]))
 
-            index = builder.add(builder.mul(span.index, groups), group.index)
-            start = builder.gep(staged, [builder.mul(index, stride)])
-            _build_group(builder, scheme, halves, start, sums)
+
+def _halves(builder: Any, scheme: Scheme, cells: list[Any], *planes: _Planes) -> list[_Half]:
+    wide = [*batched(map(builder.load, cells), len(cells) // 2)]
+    return [_Half(builder, scheme, side, wide, *planes) for side in (0, 1)]
 
 
 @intrinsic
-def multiply_panel(  # type: ignore[no-untyped-def]
-    typer, scheme, stride, spans, groups, staged, weights, sums
+def multiply_panels(  # type: ignore[no-untyped-def]
+    typer, scheme, stride, spans, groups, gap, sums_gap, staged, weights, sums
 ):
-    """sums += staged @ panel. `scheme` indexes SCHEMES; `stride` is that of the staged groups."""
+    """sums += staged @ panel, for one panel or for STREAMS that are `gap` bytes apart.
+
+    `scheme` indexes SCHEMES, and `stride` is that of the staged groups.
+    """
 
     def build(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
         for index in cases(builder, values[0], range(len(SCHEMES))):
-            _build_panel(builder, SCHEMES[index], values[1:])
+            _build_panels(builder, SCHEMES[index], values[1:])
         return context.get_dummy_value()
 
-    return types.void(*[types.int64] * 7), build
+    return types.void(*[types.int64] * 9), build

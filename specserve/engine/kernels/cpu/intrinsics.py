@@ -25,6 +25,7 @@ _OPTIONS: dict[str, Any] = {
 }
 kernel: Any = numba.njit(**_OPTIONS)
 inline: Any = numba.njit(forceinline=True, **_OPTIONS)
+macro: Any = numba.njit(inline="always", **_OPTIONS)  # the only kind that may return a view
 # May reorder a sum. The order still depends only on its length, so use it within one row.
 reduction: Any = numba.njit(fastmath={"reassoc", "nsz"}, **_OPTIONS)
 

@@ -19,3 +19,8 @@ HAS_BYTE_LOOKUP = HAS_BF16_DOT and "+avx512vbmi" in _FEATURES
 PANEL = 32 if HAS_AVX512 else 16
 TILE_ROWS = 12 if HAS_AVX512 else 6
 CACHE_LINE = 64
+# Panels that a thread reads side by side. On Zen 3, four runs of memory come a fifth faster.
+STREAMS = 4 if HAS_AVX2 and not HAS_AVX512 else 1
+STREAM_LEAD = 1536  # bytes that prefetching keeps ahead in each; measured
+# With AVX2, decoding compact weights costs more than it saves from 3 rows on.
+COMPACTS_FEW_ROWS = HAS_AVX2 and not HAS_AVX512

@@ -3,6 +3,8 @@
 Weights are packed into panels of PANEL columns. Rows are *staged*: converted to what the panel
 format multiplies, and cut into blocks of depth, so that a block of a panel stays in the first-level
 cache while every row passes over it.
+
+A mixture of experts is one tall matrix, of which each expert's part meets only its own run of rows.
 """
 
 from dataclasses import dataclass
@@ -11,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specserve.engine.kernels.cpu import compact, groups, tile
+from specserve.engine.kernels.cpu import compact, dense, groups
+from specserve.engine.kernels.cpu.dense import STAGED_ROW
 from specserve.engine.kernels.cpu.intrinsics import (
     BFLOAT16,
     FLOAT16,
@@ -24,8 +27,15 @@ from specserve.engine.kernels.cpu.intrinsics import (
     record_at,
     to_bfloat16,
 )
-from specserve.engine.kernels.cpu.machine import CACHE_LINE, HAS_BF16_DOT, HAS_BYTE_LOOKUP, PANEL
+from specserve.engine.kernels.cpu.machine import (
+    COMPACTS_FEW_ROWS,
+    HAS_BF16_DOT,
+    HAS_BYTE_LOOKUP,
+    PANEL,
+    STREAMS,
+)
 from specserve.engine.kernels.cpu.memory import ELEMENT_TYPES, allocate
+from specserve.engine.kernels.cpu.quantised import rows_of, staged_groups
 from specserve.engine.kernels.cpu.tile import BLOCK_STEPS
 from specserve.engine.weights import packing
 from specserve.engine.weights.packing import Packed
@@ -33,7 +43,7 @@ from specserve.engine.weights.quantised import GROUP, SCHEMES, Quantised
 
 # The panel formats beyond the three element types. From GROUPS on, they are those of SCHEMES.
 BFLOAT16_PAIRS, COMPACT, GROUPS = 3, 4, 5
-STAGED_ROW = BLOCK_STEPS * 4 + CACHE_LINE  # bytes; the gap keeps rows in different cache sets
+_FEW_ROWS, _FEW_QUANTISED_ROWS = 4, 16  # with more, reading panels side by side costs time
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,7 @@ class Matrix:
         return -(-self.steps // BLOCK_STEPS) * rows * STAGED_ROW
 
 
-def pack(weight: Tensor | Quantised, bias: Tensor | None) -> Matrix:
+def pack(weight: Tensor | Quantised, bias: Tensor | None, meets_few_rows: bool) -> Matrix:
     bias = None if bias is None else bias.to(torch.float32, copy=True)
     if isinstance(weight, Quantised):
         panels = allocate(packing.packed_shape(weight, PANEL), torch.uint8)
@@ -71,7 +81,8 @@ def pack(weight: Tensor | Quantised, bias: Tensor | None) -> Matrix:
     else:
         columns = weight.reshape(-1, PANEL, steps).transpose(1, 2)
     panels = allocate(columns.shape, weight.dtype).copy_(columns)
-    if paired and HAS_BYTE_LOOKUP and (small := compact.compress(panels)) is not None:
+    pays = HAS_BYTE_LOOKUP if paired else form == BFLOAT16 and COMPACTS_FEW_ROWS and meets_few_rows
+    if pays and (small := compact.compress(panels)) is not None:
         form, panels = COMPACT, small
     return Matrix(form, steps, panels, bias)
 
@@ -83,14 +94,15 @@ STAGE = arguments("x rows inputs form staged")
 def stage(record: int, row: int, scratch: int) -> None:
     a = record_at(record, STAGE)
     x = floats(a.x, (a.rows, a.inputs))[row]
-    depth = BLOCK_STEPS * (2 if a.form >= BFLOAT16_PAIRS else 1)
+    is_paired = HAS_BF16_DOT and a.form >= BFLOAT16_PAIRS
+    depth = BLOCK_STEPS * (2 if is_paired else 1)
     for block in range((a.inputs + depth - 1) // depth):
         values = x[block * depth : (block + 1) * depth]
         address = a.staged + (block * a.rows + row) * STAGED_ROW
         wide, narrow = floats(address, len(values)), halves(address, len(values) + 1)
         if len(values) % 2:
             narrow[len(values)] = 0  # completes the last pair
-        if a.form >= BFLOAT16_PAIRS:
+        if is_paired:
             for i in range(len(values)):
                 narrow[i] = to_bfloat16(values[i])
         else:
@@ -98,43 +110,11 @@ def stage(record: int, row: int, scratch: int) -> None:
                 wide[i] = values[i]
 
 
-def _panel_product(form: tile.Float32) -> Any:
-    multiply, step_bytes = tile.tile_product(form), form.step_bytes
-    header_bytes = form.header_bytes
-
-    @kernel
-    def product(a: Any, panel: int, sums: int) -> None:
-        size = tile.tile_size(a.rows)
-        tiles = (a.rows + size - 1) // size
-        share = (step_bytes + tiles - 1) // tiles  # each tile prefetches its part of a block
-        lead = 4096 + 640 * a.rows if tiles == 1 else BLOCK_STEPS * step_bytes  # measured
-        blocks = (a.steps + BLOCK_STEPS - 1) // BLOCK_STEPS
-        for block in range(blocks):
-            steps = min(BLOCK_STEPS, a.steps - block * BLOCK_STEPS)
-            weights = a.panels + (panel * a.steps + block * BLOCK_STEPS) * step_bytes
-            weights += (panel * blocks + block + 1) * header_bytes
-            ahead = weights + lead
-            for index in range(tiles):
-                row = index * size
-                x = a.staged + (block * a.rows + row) * STAGED_ROW
-                out = sums + row * PANEL * 4
-                rows = min(size, a.rows - row)
-                multiply(rows, steps, x, STAGED_ROW, weights, out, PANEL * 4, ahead, share)
-                ahead += steps * share
-
-    return product
-
-
-_float32 = _panel_product(tile.Float32())
-_float16 = _panel_product(tile.Float16())
-_bfloat16 = _panel_product(tile.BFloat16Pairs() if HAS_BF16_DOT else tile.BFloat16())
-_compact = _panel_product(compact.Compact()) if HAS_BYTE_LOOKUP else _bfloat16
-
-
 @kernel
-def _groups(a: Any, panel: int, sums: int) -> None:
-    weights = a.panels + panel * a.panel_bytes
-    groups.multiply_panel(a.form - GROUPS, a.stride, a.steps, a.groups, a.staged, weights, sums)
+def _groups(a: Any, panel: int, gap: int, first: int, count: int, sums: int) -> None:
+    weights, (staged, stride) = a.panels + panel * a.panel_bytes, staged_groups(a, first, count)
+    given = (a.form - GROUPS, stride, a.steps, a.groups, gap * a.panel_bytes, count * PANEL * 4)
+    groups.multiply_panels(*given, staged, weights, sums)
 
 
 @inline
@@ -145,46 +125,79 @@ def _add_to(values: Any, out: Any) -> None:
 
 MULTIPLY = arguments(
     "staged stride rows form steps groups panels panel_bytes bias out outputs out_stride add "
-    "threads turns"
+    "inputs starts experts threads turns"
 )
 
 
 @kernel
-def _first_panel(a: Any, task: int) -> int:
+def _first_panel(a: Any, count: int, task: int) -> int:
     """Each turn, the threads share three quarters of the panels left, and the last turn the rest.
 
     Long runs keep the prefetching going, and short ones at the end let the threads finish together.
     """
     turn, thread = divmod(task, a.threads)
-    count = (a.outputs + PANEL - 1) // PANEL
     left = count >> 2 * turn if turn < a.turns else 0
     after = count >> 2 * turn + 2 if turn + 1 < a.turns else 0
     return int(count - left + (left - after) * thread // a.threads)
 
 
 @kernel
-def multiply(record: int, task: int, scratch: int) -> None:
-    a = record_at(record, MULTIPLY)
-    flat, sums = floats(scratch, a.rows * PANEL), floats(scratch, (a.rows, PANEL))
-    for panel in range(_first_panel(a, task), _first_panel(a, task + 1)):
-        for i in range(len(flat)):
-            flat[i] = 0
-        if a.form == FLOAT32:
-            _float32(a, panel, scratch)
-        elif a.form == FLOAT16:
-            _float16(a, panel, scratch)
-        elif a.form >= GROUPS:
-            _groups(a, panel, scratch)
-        elif a.form == COMPACT:
-            _compact(a, panel, scratch)
-        else:
-            _bfloat16(a, panel, scratch)
+def _multiply(a: Any, panel: int, gap: int, expert: int, scratch: int) -> None:
+    """One panel, or STREAMS of them that are a `gap` apart."""
+    (first, count), streams = rows_of(a, expert), STREAMS if gap else 1
+    flat = floats(scratch, streams * count * PANEL)
+    for i in range(len(flat)):
+        flat[i] = 0
+    if a.form == FLOAT32:
+        dense.float32(a, panel, gap, first, count, scratch)
+    elif a.form == FLOAT16:
+        dense.float16(a, panel, gap, first, count, scratch)
+    elif a.form >= GROUPS:
+        _groups(a, panel, gap, first, count, scratch)
+    elif a.form == COMPACT:
+        dense.compacted(a, panel, gap, first, count, scratch)
+    else:
+        dense.bfloat16(a, panel, gap, first, count, scratch)
+    for stream in range(streams):
+        _write(a, panel + stream * gap, expert, floats(scratch, (streams, count, PANEL))[stream])
 
-        first = panel * PANEL
-        width, add = min(PANEL, a.outputs - first), a.add
-        for row in range(a.rows if a.bias else 0):
-            _add_to(floats(a.bias + first * 4, width), sums[row])
-        for row in range(a.rows):
-            out = floats(a.out + (row * a.out_stride + first) * 4, width)
-            for i in range(width):
-                out[i] = out[i] + sums[row, i] if add else sums[row, i]
+
+@inline
+def _write(a: Any, panel: int, expert: int, sums: Any) -> None:
+    first, count = rows_of(a, expert)
+    start = max(panel * PANEL, expert * a.outputs)  # two experts may share a panel
+    width, add = min((panel + 1) * PANEL, (expert + 1) * a.outputs) - start, a.add
+    for row in range(count):
+        own = sums[row][start % PANEL :]
+        if a.bias:
+            _add_to(floats(a.bias + start * 4, width), own)
+        out = floats(a.out + ((first + row) * a.out_stride + start % a.outputs) * 4, width)
+        for i in range(width):
+            out[i] = out[i] + own[i] if add else own[i]
+
+
+@inline
+def _panels_of(a: Any, expert: int) -> tuple[int, int]:
+    """Its first panel, and how many are to be read."""
+    first = expert * a.outputs // PANEL
+    count = ((expert + 1) * a.outputs + PANEL - 1) // PANEL - first
+    return first, count if rows_of(a, expert)[1] else 0
+
+
+@kernel
+def multiply(record: int, task: int, scratch: int) -> None:
+    a, total = record_at(record, MULTIPLY), 0
+    for expert in range(a.experts):
+        total += _panels_of(a, expert)[1]
+    start, stop = _first_panel(a, total, task), _first_panel(a, total, task + 1)
+    for expert in range(a.experts):
+        first, count = _panels_of(a, expert)
+        low, high = first + max(0, start), first + min(count, stop)
+        few = _FEW_QUANTISED_ROWS if a.form >= GROUPS else _FEW_ROWS
+        is_waiting = STREAMS > 1 and rows_of(a, expert)[1] <= few  # for memory
+        gap = max(0, high - low) // STREAMS if is_waiting else 0
+        for panel in range(low, low + gap):
+            _multiply(a, panel, gap, expert, scratch)
+        for panel in range(low + gap * STREAMS, high):
+            _multiply(a, panel, 0, expert, scratch)
+        start, stop = start - count, stop - count

@@ -1,52 +1,40 @@
 """The engine's ops on a CPU. Activations are float32; weights and cache keep the model's type."""
 
-import functools
-import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specserve.engine.kernels.cpu import attention, groups, matmul, sampling
+from specserve.engine.kernels.cpu import (
+    attention,
+    dense,
+    experts,
+    matmul,
+    quantised,
+    recurrence,
+    rowwise,
+    sampling,
+)
+from specserve.engine.kernels.cpu.cache import store
 from specserve.engine.kernels.cpu.machine import PANEL, TILE_ROWS
 from specserve.engine.kernels.cpu.memory import ELEMENT_TYPES, allocate
-from specserve.engine.kernels.cpu.tape import Call, Kernel, Player, Tape
-from specserve.engine.kernels.ops import Attention, Filters, Ranking
+from specserve.engine.kernels.cpu.pages import CpuCache
+from specserve.engine.kernels.cpu.products import Products, describe
+from specserve.engine.kernels.cpu.tape import Call, Player, Tape
+from specserve.engine.kernels.ops import Filters, Ranking
+from specserve.engine.kernels.specs import Activation, Attention, Groups, Recurrence
 from specserve.engine.kernels.step import Shape, Step
 from specserve.engine.resources import available_memory, cores_id
 from specserve.engine.settings import DRAFT_CACHE_SHARE
-from specserve.engine.weights.packing import Packed
-from specserve.engine.weights.quantised import GROUP, Quantised
+from specserve.engine.weights.quantised import Quantised
 from specserve.protocol.limits import MAX_TREE_NODES
 
 _CACHE_SHARE = 0.5  # the machine has other uses for its memory
-_TASK_BYTES = 2**18  # of weights, in the shortest task worth having
-
-
-@dataclass(frozen=True)
-class CpuCache:
-    pages: Tensor  # [pages, keys or values, layers, kv_heads, elements]
-    head_dim: int
-    run: Callable[..., None]
-
-    def layout(self, layer: int) -> dict[str, Any]:
-        return {
-            "keys": self.pages[0, 0, layer],
-            "values": self.pages[0, 1, layer],
-            "element_type": ELEMENT_TYPES[self.pages.dtype],
-            "page_bytes": self.pages.stride(0) * self.pages.itemsize,
-            "head_bytes": self.pages.stride(3) * self.pages.itemsize,
-            "kv_heads": self.pages.shape[3],
-            "head_dim": self.head_dim,
-        }
-
-    def move(self, pairs: np.ndarray) -> None:
-        given = {"pairs": torch.from_numpy(pairs).contiguous(), "pair_count": pairs.shape[1]}
-        self.run(Kernel.MOVE, self.pages.shape[2], **given, **self.layout(0))
 
 
 class CpuOps:
@@ -70,10 +58,9 @@ class CpuOps:
         self.hardware_id = cores_id()
         self._threads = threads
         self._player = Player(threads)
-        self._player.reserve(self.max_rows * PANEL * 4)
-        self._staged = torch.empty(0)
-        self._calls: list[Call] = []  # that are not yet on a tape
-        self._is_recording = False
+        self._player.reserve(self.max_rows * PANEL * 4 + dense.SCRATCH_BYTES)
+        self._products = Products(threads, self.max_rows)
+        self._recorded: list[Any] | None = None  # while it captures
 
     def enter_thread(self) -> None:
         pass
@@ -82,12 +69,13 @@ class CpuOps:
         return torch.float32
 
     def matrix(
-        self, weight: Tensor | Quantised, bias: Tensor | None, device: Any = None
+        self,
+        weight: Tensor | Quantised,
+        bias: Tensor | None,
+        device: Any = None,
+        is_sparse: bool = False,
     ) -> matmul.Matrix:
-        matrix = matmul.pack(weight, bias)
-        if len(self._staged) < (size := matrix.staged_bytes(self.max_rows)):
-            self._staged = allocate((size,), torch.uint8)
-        return matrix
+        return matmul.pack(weight, bias, is_sparse)
 
     def free_memory(self, device: torch.device) -> int:
         return available_memory()
@@ -95,15 +83,13 @@ class CpuOps:
     def cache_budget(self, device: torch.device, is_draft: bool) -> int:
         return int(self.free_memory(device) * (DRAFT_CACHE_SHARE if is_draft else _CACHE_SHARE))
 
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return allocate(shape, dtype)
+
     def cache(self, layers: Sequence[Attention], pages: int, dtype: torch.dtype) -> CpuCache:
-        kv_heads, head_dim = layers[0].kv_heads, layers[0].head_dim
-        elements = (head_dim + -head_dim % PANEL) * PANEL
-        self._player.reserve(attention.scratch_bytes(pages * PANEL + MAX_TREE_NODES, head_dim))
-        # Page by page, so that only pages in use take memory. The gap after each keeps one head's
-        # pages out of the same sets of the processor's cache.
-        shape = (2, len(layers), kv_heads, elements)
-        storage = allocate((pages, math.prod(shape) + elements), dtype)
-        return CpuCache(storage[:, :-elements].unflatten(1, shape), head_dim, self._run)
+        slots = pages * PANEL + MAX_TREE_NODES
+        self._player.reserve(attention.scratch_bytes(slots, layers[0].head_dim))
+        return CpuCache(layers, pages, dtype, self._run)
 
     def cache_padding(self, layers: Sequence[Attention]) -> float:
         heads, head_dim = 2 * len(layers) * layers[0].kv_heads, layers[0].head_dim
@@ -113,63 +99,82 @@ class CpuOps:
         given = {"indices": indices, "index_stride": indices.stride(0), "width": out.shape[1]}
         if isinstance(table, Tensor):
             kind = ELEMENT_TYPES[table.dtype]
-            self._run(Kernel.GATHER, len(out), **given, out=out, table=table, element_type=kind)
+            self._run(rowwise.gather, len(out), **given, out=out, table=table, element_type=kind)
         else:
-            self._run(Kernel.LOOK_UP, len(out), **given, out=out, **_describe(table.packed))
+            self._run(quantised.look_up, len(out), **given, out=out, **describe(table.packed))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        self._run(Kernel.RMS_NORM, len(x), x=x, weight=weight, width=x.shape[1], out=out, eps=eps)
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, add: bool = False
+    ) -> None:
+        given = {"x": x, "weight": weight, "width": x.shape[1], "eps": eps}
+        self._run(rowwise.rms_norm, len(x), **given, out=out, add=add)
+
+    def scale(self, x: Tensor, factor: float, soft_cap: bool = False) -> None:
+        self._run(rowwise.scale, len(x), x=x, width=x.shape[1], factor=factor, soft_cap=soft_cap)
 
     def linear(self, x: Tensor, matrix: matmul.Matrix, out: Tensor, add: bool = False) -> None:
-        (rows, inputs), packed = x.shape, matrix.packed
-        shared = {"rows": rows, "form": matrix.form, "staged": self._staged}
-        shared["stride"] = groups.group_stride(packed.scheme, rows) if packed else 0
-        given = shared | {"x": x, "inputs": inputs}
-        if packed:
-            shares = min(rows, self._threads)
-            self._calls.append(
-                Call(Kernel.STAGE_GROUPS, shares, given | _describe(packed) | {"shares": shares})
-            )
-        else:
-            self._calls.append(Call(Kernel.STAGE, rows, given))
-        turns = 1 + int(math.log(max(1, matrix.panels.nbytes / self._threads / _TASK_BYTES), 4))
+        self._submit(*self._products.calls(x, matrix, None, out, add))
+
+    def expert_linear(self, x: Tensor, matrix: matmul.Matrix, starts: Tensor, out: Tensor) -> None:
+        self._submit(*self._products.calls(x, matrix, starts, out, False))
+
+    def gated(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
+        given = {"gate": gate, "gate_stride": gate.stride(0), "up": up, "up_stride": up.stride(0)}
         self._run(
-            Kernel.MULTIPLY,
-            turns * self._threads,
-            threads=self._threads,
-            turns=turns,
-            steps=matrix.steps,
-            panels=matrix.panels,
-            panel_bytes=matrix.panels.stride(0),
-            groups=packed.span // GROUP if packed else 0,
-            bias=matrix.bias,
-            out=out,
-            outputs=out.shape[1],
-            out_stride=out.stride(0),
-            add=add,
-            **shared,
+            rowwise.gated, len(out), **given, **activation._asdict(), width=out.shape[1], out=out
         )
 
-    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
-        self._run(Kernel.SWIGLU, len(out), gate_up=gate_up, width=out.shape[1], out=out)
+    def choose(
+        self,
+        scores: Tensor,
+        normalises: bool,
+        scales: Tensor | None,
+        chosen: Tensor,
+        weights: Tensor,
+    ) -> None:
+        given = {"scores": scores, "normalises": normalises, "scales": scales}
+        given |= {"experts": scores.shape[1], "choices": chosen.shape[1]}
+        self._run(experts.choose, len(scores), **given, chosen=chosen, weights=weights)
+
+    def group(self, chosen: Tensor, step: Step, out: Groups) -> None:
+        rows, choices = chosen.shape
+        sizes = {"row_count": rows, "choices": choices, "experts": len(out.starts) - 1}
+        self._run(experts.group, 1, chosen=chosen, rows=step.rows, **sizes, **out._asdict())
+
+    def mix(
+        self, x: Tensor, places: Tensor | None, weights: Tensor, out: Tensor, add: bool
+    ) -> None:
+        given = {"x": x, "places": places, "weights": weights, "choices": weights.shape[1]}
+        self._run(experts.mix, len(out), **given, width=out.shape[1], out=out, add=add)
+
+    def recur(
+        self, x: Tensor, spec: Recurrence, states: Tensor, log: Tensor, step: Step, out: Tensor
+    ) -> None:
+        self._player.reserve(recurrence.scratch_bytes(spec.state_size, spec.channels))
+        given = vars(spec) | step._asdict() | {"x": x, "states": states, "log": log, "out": out}
+        given |= {"x_stride": x.stride(0), "state_stride": states.stride(0)}
+        given |= {"entry_stride": log.stride(0), "log_stride": log.stride(1)}
+        self._run(recurrence.recur, len(step.blocks) * spec.heads, **given)
 
     def attention(
         self, qkv: Tensor, spec: Attention, cache: CpuCache, step: Step, out: Tensor
     ) -> None:
-        arguments = vars(spec) | cache.layout(spec.layer) | step._asdict()
-        arguments |= {"qkv": qkv, "row_count": len(qkv), "out": out}
-        self._calls.append(Call(Kernel.STORE, spec.kv_heads, arguments))
-        self._run(Kernel.ATTEND, len(step.blocks) * spec.kv_heads, **arguments)
+        given = vars(spec) | cache.layout(spec.layer) | step._asdict()
+        given |= {"qkv": qkv, "stride": qkv.stride(0), "row_count": len(qkv), "out": out}
+        given["rotated"] = 0 if spec.rotary is None else spec.rotary.shape[1]
+        given["norms"] = 0 if spec.head_norms is None else len(spec.head_norms)
+        tasks = len(step.blocks) * spec.kv_heads
+        self._submit(Call(store, spec.kv_heads, given), Call(attention.attend, tasks, given))
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         sizes = {"stride": logits.stride(0), "width": logits.shape[1], "words": bits.shape[1]}
-        self._run(Kernel.MASK, len(rows), logits=logits, rows=rows, bits=bits, **sizes)
+        self._run(sampling.mask, len(rows), logits=logits, rows=rows, bits=bits, **sizes)
 
     def rank(self, logits: Tensor, filters: Filters, out: Ranking) -> None:
         rows, width = logits.shape
         self._player.reserve(sampling.scratch_bytes(width))
         sizes = {"stride": logits.stride(0), "width": width, "count": out.tokens.shape[1]}
-        self._run(Kernel.RANK, rows, logits=logits, **sizes, **filters._asdict(), **out._asdict())
+        self._run(sampling.rank, rows, logits=logits, **sizes, **filters._asdict(), **out._asdict())
 
     def pad(self, shape: Shape) -> Shape:
         return shape
@@ -178,12 +183,30 @@ class CpuOps:
         return rows
 
     def capture(self, operations: Callable[[], None], device: torch.device) -> Callable[[], None]:
-        self._is_recording = True
+        recorded: list[Any] = []
+        self._recorded = recorded
         try:
             operations()
         finally:
-            calls, self._calls, self._is_recording = self._calls, [], False
-        return functools.partial(self._player.play, Tape(calls, self._threads))
+            self._recorded = None
+        replays: list[Any] = []
+        for is_kernel, run in groupby(recorded, lambda each: isinstance(each, Call)):
+            calls = [*run]
+            replays += (
+                [partial(self._player.play, Tape(calls, self._threads))] if is_kernel else calls
+            )
+
+        def replay() -> None:
+            for each in replays:
+                each()
+
+        return replay
+
+    def include(self, function: Callable[[], object]) -> None:
+        if self._recorded is None:
+            function()
+        else:
+            self._recorded.append(function)
 
     def upload(self, array: np.ndarray, out: Tensor) -> None:
         out.numpy()[...] = array
@@ -198,16 +221,11 @@ class CpuOps:
     def elapsed_ms(self, start: float, end: float) -> float:
         return (end - start) * 1000
 
-    def _run(self, kernel: Kernel, tasks: int, /, **arguments: Any) -> None:
-        self._calls.append(Call(kernel, tasks, arguments))
-        if not self._is_recording:
-            calls, self._calls = self._calls, []
+    def _run(self, kernel: Any, tasks: int, /, **arguments: Any) -> None:
+        self._submit(Call(kernel, tasks, arguments))
+
+    def _submit(self, *calls: Call) -> None:
+        if self._recorded is None:
             self._player.play(Tape(calls, self._threads))
-
-
-def _describe(packed: Packed) -> dict[str, Any]:
-    names = ("bits", "zero", "has_offsets", "is_float", "parts", "fine_planes")
-    sizes = {"span_bytes": packed.panels.shape[2], "entry_bytes": groups.entry_bytes(packed.scheme)}
-    sizes["remainders"] = groups.takes_remainders(packed.scheme)
-    sizes["pairs"] = groups.bounds_pairs(packed.scheme)
-    return vars(packed) | sizes | {name: getattr(packed.scheme, name) for name in names}
+        else:
+            self._recorded += calls

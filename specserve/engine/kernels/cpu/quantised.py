@@ -82,29 +82,54 @@ def _round_group(
     return types.float32(*[types.int64] * 6), build
 
 
+@inline
+def rows_of(a: Any, expert: int) -> tuple[int, int]:
+    """Its first row, and how many it has. A plain matrix is one expert that has them all."""
+    if not a.starts:
+        return 0, a.rows
+    starts = integers(a.starts + expert * 8, 2)
+    return starts[0], starts[1] - starts[0]
+
+
+@inline
+def staged_groups(a: Any, first: int, count: int) -> tuple[int, int]:
+    """Where a run of rows is staged, and its groups' stride. For experts, `stride` is one row's."""
+    return a.staged + first * (a.inputs // GROUP) * a.stride, a.stride * (count if a.starts else 1)
+
+
 STAGE_GROUPS = arguments(
-    "x rows inputs order is_float remainders zero parts pairs entry_bytes staged stride shares"
+    "x rows inputs order order_stride is_float remainders zero parts pairs entry_bytes staged "
+    "stride starts experts shares"
 )
 
 
 @kernel
 def stage(record: int, share: int, scratch: int) -> None:
-    """Shares are of the groups, so that no two threads write to one line of the cache."""
     a = record_at(record, STAGE_GROUPS)
-    groups, size, stride, zero, parts = a.inputs // GROUP, a.entry_bytes, a.stride, a.zero, a.parts
+    for expert in range(a.experts):
+        first, count = rows_of(a, expert)
+        if count:
+            _stage(a, a.order + expert * a.order_stride * 8, first, count, share, scratch)
+
+
+@kernel
+def _stage(a: Any, orders: int, first: int, rows: int, share: int, scratch: int) -> None:
+    """Shares are of the groups, so that no two threads write to one line of the cache."""
+    groups, size, zero, parts = a.inputs // GROUP, a.entry_bytes, a.zero, a.parts
     own = range(groups * share // a.shares, groups * (share + 1) // a.shares)
     gathered, remainders = floats(scratch, GROUP), scratch + GROUP * 4
+    staged, stride = staged_groups(a, first, rows)
     for group in own:
-        words(a.staged + group * stride, 1)[0] = a.rows
-    for row in range(a.rows):
-        x = floats(a.x + row * a.inputs * 4, a.inputs)
+        words(staged + group * stride, 1)[0] = rows
+    for row in range(rows):
+        x = floats(a.x + (first + row) * a.inputs * 4, a.inputs)
         limit = _OUTLIER * np.sqrt(sum_of_squares(x) / len(x)) if a.remainders else np.inf
         for group in own:
-            source, start = np.int64(x.ctypes.data) + group * GROUP * 4, a.staged + group * stride
+            source, start = np.int64(x.ctypes.data) + group * GROUP * 4, staged + group * stride
             entry, count = start + FIRST_ENTRY + row * size, words(start, 1)
             words(entry + SUMS, 1)[0] = row * PANEL * 4
             if a.order:
-                order, source = integers(a.order + group * GROUP * 8, GROUP), np.int64(scratch)
+                order, source = integers(orders + group * GROUP * 8, GROUP), np.int64(scratch)
                 for i in range(GROUP):
                     gathered[i] = x[order[i]]
             if a.is_float:

@@ -10,39 +10,66 @@ import struct
 import threading
 import weakref
 from collections.abc import Sequence
-from enum import IntEnum
 from pathlib import Path
 from queue import SimpleQueue
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba import types
+from numba.extending import intrinsic
 
 from specserve.engine.compiling import compile_cached
-from specserve.engine.kernels.cpu import attention, cache, matmul, quantised, rowwise, sampling
+from specserve.engine.kernels.cpu import (
+    attention,
+    cache,
+    experts,
+    matmul,
+    quantised,
+    recurrence,
+    rowwise,
+    sampling,
+)
 from specserve.engine.kernels.cpu.intrinsics import (
     atomic_claim,
     atomic_increment,
     atomic_read,
+    cases,
     kernel,
     yield_core,
 )
 from specserve.engine.kernels.cpu.machine import CACHE_LINE
 from specserve.engine.kernels.cpu.memory import allocate
 
-Kernel = IntEnum(
-    "Kernel",
-    "GATHER RMS_NORM SWIGLU STAGE MULTIPLY STORE MOVE ATTEND MASK RANK STAGE_GROUPS LOOK_UP",
+_KERNELS = (
+    (matmul.multiply, matmul.MULTIPLY),
+    (matmul.stage, matmul.STAGE),
+    (quantised.stage, quantised.STAGE_GROUPS),
+    (rowwise.rms_norm, rowwise.RMS_NORM),
+    (rowwise.gated, rowwise.GATED),
+    (cache.store, cache.STORE),
+    (attention.attend, attention.ATTEND),
+    (recurrence.recur, recurrence.RECUR),
+    (experts.choose, experts.CHOOSE),
+    (experts.group, experts.GROUP),
+    (experts.mix, experts.MIX),
+    (rowwise.gather, rowwise.GATHER),
+    (rowwise.scale, rowwise.SCALE),
+    (quantised.look_up, quantised.LOOK_UP),
+    (cache.move, cache.MOVE),
+    (sampling.mask, sampling.MASK),
+    (sampling.rank, sampling.RANK),
 )
-_RECORDS = (
-    *(rowwise.GATHER, rowwise.RMS_NORM, rowwise.SWIGLU, matmul.STAGE, matmul.MULTIPLY),
-    *(cache.STORE, cache.MOVE, attention.ATTEND, sampling.MASK, sampling.RANK),
-    *(quantised.STAGE_GROUPS, quantised.LOOK_UP),
-)
+_FUNCTIONS, _RECORDS = zip(*_KERNELS, strict=True)
+_NUMBERS = MappingProxyType({function: number for number, function in enumerate(_FUNCTIONS)})
 # A line of a tape: the kernel, its tasks, its first ticket, the one after its last, its record.
 _KERNEL, _TASKS, _FIRST, _END, _RECORD = range(5)
 # These have tasks so short and so alike that each thread should take its share in one ticket.
-_SHORT = frozenset({Kernel.GATHER, Kernel.RMS_NORM, Kernel.SWIGLU, Kernel.STAGE, Kernel.STORE})
+_SHORT = frozenset(
+    {rowwise.gather, rowwise.rms_norm, rowwise.gated, rowwise.scale, matmul.stage, cache.store}
+    | {experts.choose, experts.mix}
+)
 _LINE_WORDS = _RECORD + max(record.itemsize // 8 for record in _RECORDS)
 _PACKERS = tuple(
     struct.Struct("q" * _RECORD + "".join(record[name].char for name in record.names or ()))
@@ -52,7 +79,7 @@ _SPINS_BEFORE_YIELDING = 4000
 
 
 class Call(NamedTuple):
-    kernel: Kernel
+    kernel: Any
     tasks: int
     arguments: dict[str, Any]  # holds the tensors, so that their addresses stay valid
 
@@ -62,40 +89,27 @@ class Tape:
         self._calls = calls
         self.tickets = 0
         self.lines = np.zeros((len(calls), _LINE_WORDS), dtype=np.int64)
-        for line, (which, tasks, arguments) in zip(self.lines, calls, strict=True):
-            first = self.tickets
-            self.tickets += min(tasks, threads) if which in _SHORT else tasks
-            values = map(arguments.__getitem__, _RECORDS[which - 1].names or ())
+        for line, (function, tasks, arguments) in zip(self.lines, calls, strict=True):
+            first, which = self.tickets, _NUMBERS[function]
+            self.tickets += min(tasks, threads) if function in _SHORT else tasks
+            values = map(arguments.__getitem__, _RECORDS[which].names or ())
             fields = [v.data_ptr() if hasattr(v, "data_ptr") else v or 0 for v in values]
-            _PACKERS[which - 1].pack_into(line.data, 0, which, tasks, first, self.tickets, *fields)
+            _PACKERS[which].pack_into(line.data, 0, which, tasks, first, self.tickets, *fields)
 
 
-@kernel
-def _run_task(which: int, record: int, task: int, scratch: int) -> None:
-    if which == Kernel.MULTIPLY:
-        matmul.multiply(record, task, scratch)
-    elif which == Kernel.STAGE:
-        matmul.stage(record, task, scratch)
-    elif which == Kernel.STAGE_GROUPS:
-        quantised.stage(record, task, scratch)
-    elif which == Kernel.LOOK_UP:
-        quantised.look_up(record, task, scratch)
-    elif which == Kernel.RMS_NORM:
-        rowwise.rms_norm(record, task, scratch)
-    elif which == Kernel.SWIGLU:
-        rowwise.swiglu(record, task, scratch)
-    elif which == Kernel.GATHER:
-        rowwise.gather(record, task, scratch)
-    elif which == Kernel.STORE:
-        cache.store(record, task, scratch)
-    elif which == Kernel.MOVE:
-        cache.move(record, task, scratch)
-    elif which == Kernel.ATTEND:
-        attention.attend(record, task, scratch)
-    elif which == Kernel.MASK:
-        sampling.mask(record, task, scratch)
-    else:
-        sampling.rank(record, task, scratch)
+@intrinsic
+def _run_task(typer: Any, which: Any, record: Any, task: Any, scratch: Any) -> Any:
+    """A switch over the kernels."""
+
+    def build(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        for index in cases(builder, values[0], range(len(_FUNCTIONS))):
+            function, given = types.Dispatcher(_FUNCTIONS[index]), (types.int64,) * 3
+            context.get_function(function, function.get_call_type(typer, given, {}))(
+                builder, values[1:]
+            )
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 4), build
 
 
 @kernel

@@ -4,8 +4,8 @@ The sums stay in registers, and each is added up in order of depth, so a row's r
 in any tile. The loop is written as LLVM vectors, which become AVX-512, AVX2 or NEON code.
 """
 
-import functools
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -45,10 +45,11 @@ class Float32:
 
     step_bytes = PANEL * 4
     header_bytes = 0  # in front of each block of steps
+    run = 1  # steps that are read together, and that `step_bytes` is then for
 
-    def reader(self, builder: Any, block: Any) -> Callable[[Any], list[Any]]:
-        """`load`, for the steps of one block."""
-        return functools.partial(self.load, builder)
+    def reader(self, builder: Any, header: Any) -> Callable[[Any], list[list[Any]]]:
+        """`load`, for each run of one block."""
+        return lambda panel: [self.load(builder, panel)]
 
     def load(self, builder: Any, panel: Any) -> list[Any]:
         """The left and right halves of the panel at one step."""
@@ -73,7 +74,9 @@ class BFloat16(Float32):
     step_bytes = PANEL * 2
 
     def load(self, builder: Any, panel: Any) -> list[Any]:
-        words = load(builder, WORDS, panel)
+        return self.widen(builder, load(builder, WORDS, panel))
+
+    def widen(self, builder: Any, words: Any) -> list[Any]:
         left = builder.shl(words, WORDS([16] * HALF))
         right = builder.and_(words, WORDS([-0x10000] * HALF))
         return [builder.bitcast(half, FLOATS) for half in (left, right)]
@@ -95,7 +98,7 @@ class BFloat16Pairs(Float32):
 
 
 def _build_loop(builder: Any, form: Float32, rows: int, values: list[Any]) -> None:
-    steps, x, x_stride, panel, out, out_stride, ahead, ahead_step = values
+    steps, x, x_stride, panel, out, out_stride, ahead, ahead_step, header = values
     x, panel, out, ahead = (builder.inttoptr(a, I8.as_pointer()) for a in (x, panel, out, ahead))
 
     def advance(base: Any, count: Any, stride: Any) -> Any:
@@ -110,15 +113,16 @@ def _build_loop(builder: Any, form: Float32, rows: int, values: list[Any]) -> No
         first = builder.load(results[row, half], align=4)
         sums[row, half] = cgutils.alloca_once_value(builder, first)
 
-    read = form.reader(builder, panel)
+    read = form.reader(builder, builder.inttoptr(header, I8.as_pointer()))
     with cgutils.for_range(builder, steps) as loop:
         lines = -(-form.step_bytes // CACHE_LINE)
         for line in range(lines):
             within = builder.udiv(builder.mul(ahead_step, I64(line)), I64(lines))
             prefetch(builder, builder.gep(advance(ahead, loop.index, ahead_step), [within]))
-        weights = read(advance(panel, loop.index, I64(form.step_bytes)))
-        for row, start in enumerate(row_starts):
-            value = splat(builder, load(builder, I32, advance(start, loop.index, I64(4))))
+        run = read(advance(panel, loop.index, I64(form.step_bytes)))
+        for (step, weights), (row, start) in product(enumerate(run), enumerate(row_starts)):
+            value = load(builder, I32, advance(start, loop.index, I64(4 * form.run)), 4 * step)
+            value = splat(builder, value)
             for half in (0, 1):
                 cell = sums[row, half]
                 total = form.add_product(builder, builder.load(cell), weights[half], value)
@@ -129,7 +133,7 @@ def _build_loop(builder: Any, form: Float32, rows: int, values: list[Any]) -> No
 
 
 def tile_product(form: Float32) -> Any:
-    """Make `multiply(rows, steps, x, x_stride, panel, out, out_stride, ahead, ahead_step)`.
+    """Make `multiply(rows, steps, x, x_stride, panel, out, out_stride, ahead, ahead_step, header)`.
 
     It adds x[:rows] @ panel to out[:rows, :PANEL]; strides are in bytes. Meanwhile it prefetches
     `ahead_step` bytes a step from `ahead` on, so that memory and arithmetic overlap.
@@ -137,14 +141,14 @@ def tile_product(form: Float32) -> Any:
 
     @intrinsic
     def multiply(  # type: ignore[no-untyped-def]
-        typer, rows, steps, x, x_stride, panel, out, out_stride, ahead, ahead_step
+        typer, rows, steps, x, x_stride, panel, out, out_stride, ahead, ahead_step, header
     ):
         def build(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
             for count in cases(builder, values[0], range(1, TILE_ROWS + 1)):
                 _build_loop(builder, form, count, values[1:])
             return context.get_dummy_value()
 
-        return types.void(*[types.int64] * 9), build
+        return types.void(*[types.int64] * 10), build
 
     return multiply
 

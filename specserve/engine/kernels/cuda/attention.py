@@ -38,6 +38,7 @@ def attend(
     partial_sums,  # [rows, HEADS, SPLITS, DIM]
     partial_stats,  # [rows, HEADS, SPLITS, 2]: highest score, total weight
     scale,
+    stride,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -65,13 +66,14 @@ def attend(
     ancestors = tl.load(rows + row * 5 + _ANCESTORS)
     dims = tl.arange(0, PADDED)
     in_head = dims[None, :] < DIM
-    q_at = (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * DIM + dims[None, :]
+    q_at = (row * stride + head * DIM)[:, None] + dims[None, :]
     q = tl.load(qkv + q_at, in_head, other=0)
 
     end, table = tl.load(block + _END).to(tl.int32), pages + tl.load(block + _TABLE)
     seen_by_all, first_run = tl.min(prefix), split
-    if WINDOW > 0:
-        first_run += tl.maximum(seen_by_all - WINDOW, 0) // (KEYS * SPLITS) * SPLITS
+    if WINDOW > 0:  # earlier pages may have gone to another sequence
+        oldest = tl.maximum(seen_by_all - WINDOW, 0) // KEYS
+        first_run += (oldest + SPLITS - 1 - split) // SPLITS * SPLITS
     peak = tl.full([QUERIES], _HIDDEN, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     sums = tl.zeros([QUERIES, PADDED], tl.float32)
@@ -119,6 +121,7 @@ def combine(
     partial_sums,
     partial_stats,
     rows,
+    sinks,
     out,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -136,5 +139,8 @@ def combine(
     has_weight = (totals != 0)[:, None] & (dims < DIM)[None, :]
     sums = tl.load(partial_sums + parts[:, None] * DIM + dims[None, :], has_weight, other=0)
     shares = tl.exp(peaks - tl.max(peaks))
-    mixed = tl.sum(sums * shares[:, None], 0) / tl.where(is_real, tl.sum(totals * shares), 1)
+    total = tl.where(is_real, tl.sum(totals * shares), 1)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + tl.program_id(1)) - tl.max(peaks))
+    mixed = tl.sum(sums * shares[:, None], 0) / total
     tl.store(out + query * DIM + dims, mixed.to(out.dtype.element_ty), dims < DIM)

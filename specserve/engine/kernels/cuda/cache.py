@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv
 
 from specserve.engine.kernels.cuda import rowwise
-from specserve.engine.kernels.ops import Attention
+from specserve.engine.kernels.specs import Attention
 
 if TYPE_CHECKING:
     from specserve.engine.kernels.cuda.ops import CudaOps

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
-from specserve.engine.kernels.cuda import quantised
+from specserve.engine.kernels.cuda import experts, quantised
 from specserve.engine.weights import packing
 from specserve.engine.weights.packing import Packed
 from specserve.engine.weights.quantised import GROUP, Quantised, Scales
@@ -29,18 +29,45 @@ def prepare(weight: Tensor | Quantised, bias: Tensor | None, device: Any) -> Mat
 
 
 def multiply(
-    launch: Callable[..., None], x: Tensor, weight: Packed, out: Tensor, add: bool
+    launch: Callable[..., None],
+    x: Tensor,
+    matrix: Matrix,
+    starts: Tensor | None,
+    out: Tensor,
+    add: bool = False,
 ) -> None:
-    rows, at_once = (16, 8) if len(x) <= 32 else (64, 2)  # their sums fill the same registers
+    """What cuBLAS cannot do: quantised weights, and the experts of either kind."""
+    (weight, bias), (count, inputs), outputs = matrix, x.shape, out.shape[1]
+    parts = 1 if starts is None else len(starts) - 1
+    rows, at_once = (
+        (16, 8) if count <= 32 * parts else (64, 2)
+    )  # their sums fill the same registers
+    tiles = min(count, (count - 1) // rows + parts)  # each expert may leave one part empty
+    fixed = {"EXPERTS": parts, "PADDED": next_power_of_2(parts), "ROWS": rows}
+    if isinstance(weight, Tensor):
+        launch(
+            experts.multiply,
+            (cdiv(outputs, 64), tiles),
+            *(x, weight, bias, starts, out, out.stride(0)),
+            **fixed,
+            INPUTS=inputs,
+            OUTPUTS=outputs,
+            COLUMNS=64,
+            DEPTH=256 // x.itemsize,
+            num_stages=3,
+        )
+        return
     launch(
         quantised.multiply,
-        (cdiv(len(x), rows), len(weight.panels)),
-        *(x, weight.panels, weight.order, out, len(x), out.shape[1], out.stride(0)),
+        (tiles, cdiv(outputs, quantised.PANEL) + (parts > 1 and outputs % quantised.PANEL > 0)),
+        *(x, weight.panels, weight.order, bias, starts, out, count, outputs, out.stride(0)),
         *(weight.panels.stride(0), int(add)),
+        **fixed,
         **_constants(weight),
-        ROWS=rows,
+        ORDER_STRIDE=weight.order_stride,
         AT_ONCE=at_once,
         IS_FLOAT=weight.scheme.is_float,
+        IS_MX=weight.scheme.scales is Scales.POWER,
         num_warps=8,
         num_stages=2,
     )

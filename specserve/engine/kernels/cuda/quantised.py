@@ -6,6 +6,8 @@ Codes are exact in the activations' type, and scales apply to float32 sums, so n
 import triton
 import triton.language as tl
 
+from specserve.engine.kernels.cuda.experts import find_tile
+
 PANEL = 32
 _PANEL = tl.constexpr(PANEL)
 
@@ -28,6 +30,7 @@ def _unpack(
     IS_SINGLE: tl.constexpr,
     IS_NESTED: tl.constexpr,
     HAS_OFFSETS: tl.constexpr,
+    IS_MX: tl.constexpr = False,
 ):
     """Codes less the zero, with the scales of their early and late half, and their offsets."""
     group_bytes: tl.constexpr = (2 * IS_NESTED + 4 * BITS) * _PANEL
@@ -37,6 +40,8 @@ def _unpack(
         low = _plane(span, 0, column, tl.int16).to(tl.int32) & 0xFFFF
         high = _plane(span, 1, column, tl.int16).to(tl.int32)
         early = (high << 16 | low).to(tl.float32, bitcast=True)
+    elif IS_MX:
+        early = (_plane(span, 0, column, tl.int16).to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
         early = _plane(span, 0, column, tl.float16).to(tl.float32)
     late, offset = early, tl.zeros_like(early)
@@ -60,6 +65,9 @@ def _unpack(
             at = step * (BITS - 4)
             top = _plane(words, 4 + at // 8, column, tl.int32) >> (byte + at % 8)
             codes |= (top & (1 << BITS - 4) - 1) << 4
+    if IS_MX:  # a sign, and a nibble of this table
+        size = (tl.zeros_like(codes) + 0x0C864321) << 4 >> (codes & 7) * 4 & 15
+        codes = tl.where(codes < 8, size, -size) + ZERO
     return codes - ZERO, early, late, offset
 
 
@@ -73,12 +81,18 @@ def multiply(
     x,
     panels,
     order,
+    bias,
+    starts,
     out,
     rows,
     outputs,
     out_stride,
     panel_bytes,
     add,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    ORDER_STRIDE: tl.constexpr,
+    IS_MX: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     AT_ONCE: tl.constexpr,
@@ -92,16 +106,22 @@ def multiply(
     HAS_OFFSETS: tl.constexpr,
 ):
     """One panel and ROWS rows. Several groups go at once, to keep enough loads in flight."""
-    panel = panels + tl.program_id(1).to(tl.int64) * panel_bytes
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, _PANEL)
+    expert, start, end = 0, tl.program_id(0) * ROWS, rows
+    if starts is not None:
+        expert, start, end = find_tile(starts, tl.program_id(0), EXPERTS, PADDED, ROWS)
+    number = expert * outputs // _PANEL + tl.program_id(1)
+    if (start >= end) | (number * _PANEL >= (expert + 1) * outputs):
+        return
+    panel = panels + number.to(tl.int64) * panel_bytes
+    row, column = start + tl.arange(0, ROWS), tl.arange(0, _PANEL)
     depth, sums = tl.arange(0, 32), tl.zeros((AT_ONCE, ROWS, _PANEL), tl.float32)
     for first in range(0, INPUTS // 32, AT_ONCE):
         group = (first + tl.arange(0, AT_ONCE))[:, None, None]
-        is_there = (group < INPUTS // 32) & (row < rows)[None, :, None]
+        is_there = (group < INPUTS // 32) & (row < end)[None, :, None]
         group = tl.minimum(group, INPUTS // 32 - 1)
         index = group * 32 + depth[None, None, :]
         if order is not None:
-            index = tl.load(order + index)
+            index = tl.load(order + expert * ORDER_STRIDE + index)
         values = tl.load(x + row[None, :, None] * INPUTS + index, is_there, 0)
         codes, early, late, offset = _unpack(
             panel,
@@ -115,6 +135,7 @@ def multiply(
             IS_SINGLE,
             IS_NESTED,
             HAS_OFFSETS,
+            IS_MX,
         )
         if IS_FLOAT:  # its bits take the same places in a float16, whose exponent's bias is larger
             halves = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.int16)
@@ -130,10 +151,12 @@ def multiply(
         if HAS_OFFSETS:
             sums += tl.sum(values.to(tl.float32), 2, keep_dims=True) * offset
 
-    column += tl.program_id(1) * _PANEL
+    column += number * _PANEL - expert * outputs  # two experts may share a panel
+    is_own = (column >= 0) & (column < outputs)
     where = out + row[:, None].to(tl.int64) * out_stride + column[None, :]
-    is_wanted = (row < rows)[:, None] & (column < outputs)[None, :]
-    total = tl.sum(sums, 0)
+    is_wanted, total = (row < end)[:, None] & is_own[None, :], tl.sum(sums, 0)
+    if bias is not None:
+        total += tl.load(bias + expert * outputs + column, is_own).to(tl.float32)[None, :]
     if add:
         total += tl.load(where, is_wanted, 0).to(tl.float32)
     tl.store(where, total, is_wanted)

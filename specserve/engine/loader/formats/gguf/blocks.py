@@ -8,7 +8,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import Q4_K
 
-from specserve.engine.weights.quantised import Rows, Scales, Scheme
+from specserve.engine.loader.formats import mxfp4
+from specserve.engine.weights.quantised import MXFP4, Rows, Scales, Scheme
 
 # Each function takes [blocks, bytes], and gives a row for each block.
 
@@ -51,6 +52,10 @@ def _q6_k(blocks: np.ndarray) -> Rows:
     return Rows(codes, _halves(blocks[:, 208:]), blocks[:, 192:208].view(np.int8))
 
 
+def _mxfp4(blocks: np.ndarray) -> Rows:
+    return Rows(_fields(blocks[:, 1:], 16, 4), mxfp4.scales(blocks[:, :1]))
+
+
 def _entry(
     read: Callable[[Scheme, np.ndarray], Rows], bits: int, scales: Scales, has_offsets: bool
 ) -> tuple[Scheme, Callable[[np.ndarray], Rows]]:
@@ -67,5 +72,6 @@ NATIVE = MappingProxyType(
         Type.Q4_K: _entry(_with_minima, 4, Scales.NESTED, True),
         Type.Q5_K: _entry(_with_minima, 5, Scales.NESTED, True),
         Type.Q6_K: (Scheme(6, Scales.NESTED, False), _q6_k),
+        Type.MXFP4: (MXFP4, _mxfp4),
     }
 )

@@ -4,11 +4,16 @@ transformers' own translation drops the scaling of rope, which would give wrong 
 """
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from gguf import GGMLQuantizationType as Type
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's and SmolLM2's files say llama
+# Each one's model type. Mistral's, Mixtral's and SmolLM2's files say llama.
+ARCHITECTURES = MappingProxyType(
+    {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+    | {"qwen3moe": "qwen3_moe", "gpt-oss": "gpt_oss"}
+)
 _SAMPLING = (
     *(("temp", "temperature"), ("top_k", "top_k"), ("top_p", "top_p"), ("min_p", "min_p")),
     ("penalty_repeat", "repetition_penalty"),
@@ -28,8 +33,6 @@ def describe(metadata: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[st
         name = f"{family}.{key}"
         return metadata[name] if default is None else metadata.get(name, default)
 
-    if stated("expert_count", 0):
-        raise ValueError("it is a mixture of experts, which is not supported")
     hidden, heads = stated("embedding_length"), stated("attention.head_count")
     head_dim = stated("attention.key_length", hidden // heads)
     if stated("rope.dimension_count", head_dim) != head_dim:
@@ -40,8 +43,8 @@ def describe(metadata: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[st
     if rope["rope_type"] != "default":
         rope |= _renamed(metadata, f"{family}.rope.scaling.", _YARN)
     kinds = {tensor.tensor_type for tensor in tensors.values()}
-    return {
-        "model_type": family,
+    config = {
+        "model_type": ARCHITECTURES[family],
         "dtype": "bfloat16" if Type.BF16 in kinds else "float16" if len(kinds) > 1 else "float32",
         "vocab_size": len(metadata["tokenizer.ggml.tokens"]),
         "hidden_size": hidden,
@@ -59,6 +62,19 @@ def describe(metadata: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[st
         "bos_token_id": None,
         "eos_token_id": None,
     }
+    if experts := stated("expert_count", 0):
+        config |= {"num_local_experts": experts, "num_experts_per_tok": stated("expert_used_count")}
+        if family == "llama":
+            config["model_type"] = "mixtral"
+        elif family == "qwen3moe":
+            config["moe_intermediate_size"] = stated("expert_feed_forward_length")
+            config["norm_topk_prob"] = True
+    if family == "gpt-oss":
+        config["sliding_window"] = stated("attention.sliding_window")
+        config["rope_parameters"].setdefault("truncate", False)
+        if config["dtype"] == "float16" and Type.F16 not in kinds:
+            config["dtype"] = "bfloat16"  # its activations pass float16's range
+    return config
 
 
 def sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,19 +14,24 @@ from tokenizers.models import BPE
 _KEY = "tokenizer.ggml."
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS, _SIGNS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+", r" ?[^\s\p{L}\p{N}]+"
+_SUFFIX = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS, _SIGNS = rf"{_SUFFIX}|{_LEAD}\p{{L}}+", r" ?[^\s\p{L}\p{N}]+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _CASED = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _TEKKEN = rf"{_CASED}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+_O200K = rf"(?:{_CASED}){_SUFFIX}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 _PATTERNS = MappingProxyType(
-    {"gpt-2": (_GPT2,), "smollm": (r"\p{N}", _GPT2), "tekken": (_TEKKEN,)}
+    {"gpt-2": (_GPT2,), "smollm": (r"\p{N}", _GPT2), "tekken": (_TEKKEN,), "gpt-4o": (_O200K,)}
     | dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), (_LLAMA3,))
     | dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_QWEN2,))
 )
 # The file names one end token, where a model may have several.
-_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
+_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
+    *("<|return|>", "<|call|>"),
+)
 _ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
@@ -78,7 +83,7 @@ def _byte_level(metadata: Mapping[str, Any], vocabulary: dict[str, int]) -> tupl
     patterns = _PATTERNS[name]
     is_tiktoken = patterns[0] in (_LLAMA3, _TEKKEN)
     merges = [tuple(merge.split(" ")) for merge in metadata[f"{_KEY}merges"]]
-    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=is_tiktoken))
+    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=is_tiktoken or name == "gpt-4o"))
     if patterns[0] == _QWEN2:
         tokenizer.normalizer = normalizers.NFC()
     steps = [splitters.Split(Regex(pattern), "isolated") for pattern in patterns]

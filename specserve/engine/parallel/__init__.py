@@ -1,0 +1,1 @@
+"""Tensor parallelism: one replica as several processes, each with a share of every layer."""
