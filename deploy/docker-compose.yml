@@ -22,10 +22,12 @@ services:
   target:
     <<: *model
     command: [target]
+    shm_size: 1g # NCCL's, between the ranks
     environment:
       <<: *environment
       SPECSERVE_MODEL: ${SPECSERVE_TARGET:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
       SPECSERVE_SERVED_MODEL_NAME: ${SPECSERVE_SERVED_MODEL_NAME:-}
+      SPECSERVE_TENSOR_PARALLEL_SIZE: ${SPECSERVE_TENSOR_PARALLEL_SIZE:-1}
       HF_TOKEN: ${HF_TOKEN:-}
 
   draft:

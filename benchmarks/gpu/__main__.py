@@ -25,6 +25,8 @@ STAGES = {
     "verify": 90,
     "draft": 90,
     "services": 200,
+    "families": 90,
+    "ranks": 120,
     "quantised": 120,
     "transformers": 60,
 }

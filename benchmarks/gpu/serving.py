@@ -39,6 +39,18 @@ def through_services(folder, device, _):
         yield {"round_ms_at_gamma_7": summarise(drafted)["round_ms"]}
 
 
+def on_two_ranks(folder, device, _):
+    import torch
+
+    if device != "cpu" and torch.cuda.device_count() < 2:
+        yield {"plain_tokens_per_second_2_ranks": "needs two GPUs"}
+        return
+    target = ("--target", folder / "target", "--device", device.partition(":")[0])
+    with systems.specserve("up", *target, "--draft", "none", "--tensor-parallel-size", 2) as ours:
+        alone = [_stream(ours.client, index) for index in range(4)]
+        yield {"plain_tokens_per_second_2_ranks": summarise(alone)["decode_tokens_per_second"]}
+
+
 def _stream(client, index, gamma=0):
     request = {"token_ids": prompt(index), "max_tokens": 256, "ignore_eos": True}
     return time_request(client, request | {"temperature": 0.8, "seed": index, "gamma": gamma})

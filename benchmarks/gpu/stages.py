@@ -16,8 +16,8 @@ import grpc
 import torch
 import transformers
 
-from benchmarks import systems
-from benchmarks.gpu.serving import CONTEXT, prompt, through_services
+from benchmarks import families, systems
+from benchmarks.gpu.serving import CONTEXT, on_two_ranks, prompt, through_services
 from benchmarks.steps import time_passes
 from specserve import v1
 from specserve.engine.devices import open_device
@@ -65,6 +65,22 @@ def quantised(folder, device, _):
             yield {f"verify_{rows}_rows_{kind}_ms": milliseconds}
 
 
+def other_families(folder, device, is_toy):
+    """Four layers of Qwen3-30B-A3B, and of Qwen3.5-35B-A3B with half its experts."""
+    ops = open_device(device)
+    for name, kind, toy in (
+        ("experts", "qwen3_moe", "qwen3_moe"),
+        ("hybrid", "qwen3_5_moe_text", "qwen3_5_moe"),
+    ):
+        changes = tiny.FAMILIES[toy][1] | {"max_position_embeddings": 4096} if is_toy else {}
+        families.save(kind, folder / name, ops.device, **changes)
+        words = transformers.PreTrainedTokenizerFast(tokenizer_object=tiny.word_tokenizer(1000))
+        words.save_pretrained(folder / name)
+        runner = open_runner(folder / name, ops, 2**29)
+        for rows, milliseconds in time_passes(runner, CONTEXT, [1, 8, 64], 31).items():
+            yield {f"{name}_{rows}_rows_ms": milliseconds}
+
+
 def draft_step(folder, device, _):
     """The time that 8 more steps add to a call of Propose, with their sampling."""
     port = systems.free_port()
@@ -109,7 +125,7 @@ def main():
     stage, folder, device, size = sys.argv[1:]
     timings = {"models": save_models, "verify": verify, "draft": draft_step}
     timings |= {"services": through_services, "transformers": transformers_rate}
-    timings |= {"quantised": quantised}
+    timings |= {"quantised": quantised, "families": other_families, "ranks": on_two_ranks}
     with open(f"{folder}/{stage}.jsonl", "a") as findings:
         for finding in timings[stage](Path(folder), device, size == "toy"):
             print(json.dumps(finding), file=findings, flush=True)

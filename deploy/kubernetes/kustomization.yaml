@@ -22,6 +22,7 @@ configMapGenerator:
       - model=HuggingFaceTB/SmolLM2-1.7B-Instruct
       # What clients call it. Keep this when you change the model, and no request fails.
       - served-model-name=default
+      - tensor-parallel-size=1 # GPUs for each pod
   - name: draft
     literals:
       - model=HuggingFaceTB/SmolLM2-135M-Instruct
@@ -31,6 +32,10 @@ secretGenerator:
   - { name: api-key, literals: [value=] }
   - { name: service-token, literals: [value=] }
 replacements:
+  - source: { kind: ConfigMap, name: target, fieldPath: data.tensor-parallel-size }
+    targets:
+      - select: { kind: Deployment, name: target }
+        fieldPaths: ["spec.template.spec.containers.0.resources.limits.[nvidia.com/gpu]"]
   - source: { kind: Secret, name: keys, fieldPath: data.api-key }
     targets: [{ select: { kind: Secret, name: api-key }, fieldPaths: [data.value] }]
   - source: { kind: Secret, name: keys, fieldPath: data.service-token }

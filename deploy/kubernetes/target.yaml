@@ -22,12 +22,18 @@ spec:
               valueFrom: { configMapKeyRef: { name: target, key: model } }
             - name: SPECSERVE_SERVED_MODEL_NAME
               valueFrom: { configMapKeyRef: { name: target, key: served-model-name } }
+            - name: SPECSERVE_TENSOR_PARALLEL_SIZE
+              valueFrom: { configMapKeyRef: { name: target, key: tensor-parallel-size } }
             # The last pod of a version has nobody to hand its streams to, so let them finish.
             - { name: SPECSERVE_DRAIN_SECONDS, value: "900" }
           resources:
             requests: { cpu: "2", memory: 16Gi }
-            limits: { nvidia.com/gpu: 1 }
+            limits: { nvidia.com/gpu: "1" } # set from tensor-parallel-size
           readinessProbe: { grpc: { service: specserve.v1.Target } }
+          volumeMounts:
+            - { name: shared-memory, mountPath: /dev/shm } # NCCL's, between the ranks
+      volumes:
+        - { name: shared-memory, emptyDir: { medium: Memory, sizeLimit: 1Gi } }
 ---
 apiVersion: v1
 kind: Service

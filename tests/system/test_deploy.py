@@ -113,6 +113,14 @@ def test_a_change_restarts_only_the_pods_that_it_is_for(manifests, tmp_path, old
     assert {name for name in before if before[name] != after[name]} == restarted
 
 
+def test_a_targets_pod_asks_for_a_gpu_for_each_rank(tmp_path):
+    text = render(tmp_path / "changed", "tensor-parallel-size=1", "tensor-parallel-size=4")
+    pods = {o["metadata"]["name"]: o for o in yaml.safe_load_all(text) if o["kind"] == "Deployment"}
+    for name, count in (("target", 4), ("draft", 1)):
+        (container,) = pods[name]["spec"]["template"]["spec"]["containers"]
+        assert int(container["resources"]["limits"]["nvidia.com/gpu"]) == count
+
+
 def test_the_manifests_commands_serve(manifests, model):
     objects = {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(manifests)}
 
