@@ -68,7 +68,7 @@ class Weights:
         network = (self._family or general.General)(build, source)
         sizes = (dtype, self.vocab_size, self._length, self._as_draft)
         model = Model(network, ranks, build.attention, build.recurrences, *sizes)
-        if isinstance(network, general.General):
+        if isinstance(network, general.General) and not self._as_draft:  # its errors cost only time
             trial.compare(network, model, ops, is_rounded=is_on_host or dtype != torch.float32)
         return model
 

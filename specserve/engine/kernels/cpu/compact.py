@@ -47,7 +47,7 @@ _BASE: Any = tile.BFloat16Pairs if HAS_BF16_DOT else tile.BFloat16
 RUN = _WHOLE_BYTES // _BASE.step_bytes  # of a narrower panel's steps make one here
 
 
-class Compact(_BASE):  # type: ignore[misc]
+class Compact(_BASE):
     step_bytes, header_bytes, run = _STEP_BYTES, _TABLE_BYTES, RUN
 
     def reader(self, builder: Any, header: Any) -> Callable[[Any], list[list[Any]]]:
