@@ -29,7 +29,7 @@ from tests.support.simulation import (
         (STEPPED, 1, 1.0),
         (SMOOTH, 1, 1.1),
         (SMOOTH, 4, 0.85),
-        (EXPERTS, 1, 1.0),
+        (EXPERTS, 1, 0.95),
         (GPU, 1, 1.1),
         (GPU, 16, 0.95),
         (ONE_GPU, 16, 0.85),

@@ -1,5 +1,6 @@
 """Tiny models with each family's markers and kind of template, that say what a test tells them."""
 
+import functools
 from dataclasses import dataclass
 
 from tests.support import tiny
@@ -109,7 +110,9 @@ class Talker:
         folder = model(tokenizer=self._tokenizer, **shape)
         self.client = await cluster.serve(folder, folder, http_port=0, **settings)
         for node in cluster.nodes:
-            script(node, self._logits)
+            # A draft may be given only the end of a prompt.
+            seen = self.prompts if hasattr(node.service, "engine") else []
+            script(node, functools.partial(self._logits, seen))
         return self
 
     def says(self, text):
@@ -121,15 +124,15 @@ class Talker:
             **request | {"temperature": 0, "max_tokens": 300} | options
         )
 
-    def _logits(self, tokens):
+    def _logits(self, seen, tokens):
         tokenizer, anything = (
             self._tokenizer,
             dict.fromkeys(range(self._tokenizer.get_vocab_size()), 0),
         )
         start = len(tokens) - tokens[::-1].index(0) if 0 in tokens else 0
         prompt = tokenizer.decode(tokens[:start], False)
-        if prompt not in self.prompts:
-            self.prompts.append(prompt)
+        if prompt not in seen:
+            seen.append(prompt)
         wanted = [
             *tokenizer.encode(self.family.start).ids,
             *tokenizer.encode(self.reply(prompt)).ids,
