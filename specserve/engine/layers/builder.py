@@ -60,6 +60,8 @@ class Builder:
         if (key := (self.device, *kind)) not in self._angles:
             frequencies = getattr(module, "_".join([*kind, "inv_freq"]))
             positions = torch.arange(self.context_length, device=frequencies.device)[None]
+            if hasattr(module, "mrope_section"):  # time, height and width are alike in a text
+                positions = positions.expand(3, 1, -1)
             halves = module(frequencies.float(), positions, *kind)
             table = torch.cat([half[0, :, : len(frequencies)] for half in halves], dim=1)
             self._angles[key] = table.to(self.device)
