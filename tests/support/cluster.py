@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import time
 from dataclasses import dataclass
 
@@ -101,8 +100,6 @@ class Cluster(contextlib.AsyncExitStack):
         server = Server(main.DESCRIPTOR, listening or Listening(), "--service-token")
         settings = ModelSettings(model, **{"threads": 1, "cache_gb": 0.05} | settings)
         service = main.build(settings, server.registry)
-        gc.freeze()  # as a real replica does: a collection could outlast a call's deadline
-        self.callback(gc.unfreeze)
         await server.start(service)
         self.callback(service.close)
         self.push_async_callback(server.stop)
