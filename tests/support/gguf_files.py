@@ -33,8 +33,11 @@ def encode(weight, kind):
     return blocks.reshape(*weight.shape[:-1], -1)
 
 
-def write(folder, file, kinds, metadata=(), **options):
-    """Returns the model that the file stands for. Matrices take the `kinds` in turn."""
+def write(folder, file, kinds, metadata=(), table=Type.Q8_0, **options):
+    """Returns the model that the file stands for. Matrices take the `kinds` in turn.
+
+    Embeddings take `table` in place of MXFP4.
+    """
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     config, family = model.config, _ARCHITECTURES.get(kind := model.config.model_type, kind)
     writer = gguf.GGUFWriter(file, family, **options)
@@ -53,7 +56,7 @@ def write(folder, file, kinds, metadata=(), **options):
     for index, (name, parameter) in enumerate(_tensors(model)):
         is_matrix = parameter.dim() > 1 and name.endswith("weight") and not _ROUTER.search(name)
         kind = kinds[index % len(kinds)] if is_matrix else Type.F32
-        kind = Type.Q8_0 if kind == Type.MXFP4 and "embed" in name else kind
+        kind = table if kind == Type.MXFP4 and "embed" in name else kind
         data = encode(parameter.contiguous().numpy(), kind)
         parameter.copy_(torch.from_numpy(gguf.dequantize(data, kind)))
         if family == "llama" and ("q_proj" in name or "k_proj" in name):

@@ -11,7 +11,7 @@ from specserve.engine.kernels.ops import Ops
 from specserve.engine.kernels.specs import Attention, Recurrence
 from specserve.engine.layers.linear import Linear, pack, take
 from specserve.engine.parallel.ranks import Ranks
-from specserve.engine.weights.quantised import Scales
+from specserve.engine.weights.quantised import Quantised, Scales
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Builder:
             table = table.to(self.device, copy=table.is_cpu)
             embedding.weight = nn.Parameter(table, requires_grad=False)
             return table
-        if packed.scheme.scales not in (Scales.HALF, Scales.NESTED) or packed.order is not None:
-            raise ValueError("its embeddings are quantised in a way that is not supported")
+        _check_table(packed)
         return self.ops.matrix(packed, None, self.device)
 
     def ends(self, embedding: Any, head: Any) -> tuple[Any, Any]:
         """The table of embeddings and the output layer. Tied and quantised, they are one."""
         if getattr(embedding, "quantised", None) is getattr(head, "quantised", False):
+            _check_table(embedding.quantised)
             return (matrix := self.matrix(take(head))), matrix
         return self.table(embedding), self.matrix(take(head))
 
@@ -66,6 +66,11 @@ class Builder:
             table = torch.cat([half[0, :, : len(frequencies)] for half in halves], dim=1)
             self._angles[key] = table.to(self.device)
         return self._angles[key]
+
+
+def _check_table(packed: Quantised) -> None:
+    if packed.scheme.scales not in (Scales.HALF, Scales.NESTED) or packed.order is not None:
+        raise ValueError("its embeddings are quantised in a way that is not supported")
 
 
 def device_of(module: Any) -> torch.device:

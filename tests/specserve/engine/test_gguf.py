@@ -109,6 +109,13 @@ def test_triton_runs_a_mixed_file(triton_ops, tmp_path):
     )
 
 
+def test_tied_embeddings_that_cannot_be_looked_up_are_refused(ops, tmp_path):
+    folder = tiny.save_model(tmp_path / "source", **LLAMA3)
+    gguf_files.write(folder, tmp_path / "m.gguf", [Type.MXFP4], table=Type.MXFP4)
+    with pytest.raises(SetupError, match="embeddings are quantised in a way"):
+        logits(ops, tmp_path / "m.gguf")
+
+
 def test_a_type_with_no_kernel_is_dequantised_and_named(ops, model, tmp_path, caplog):
     expected = gguf_files.write(model(**WIDE), tmp_path / "m.gguf", [Type.Q3_K, Type.Q8_0])
     assert relative_error(logits(ops, tmp_path / "m.gguf"), expected) < 0.04
