@@ -195,9 +195,11 @@ async def test_greedy_ids_equal_transformers_on_a_real_model(cluster):
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     expected = tiny.reference_greedy(name, prompt, 48, eos_token_id=tokenizer.eos_token_id)
     for rule in RULES:
-        response = await client.generate(messages=messages, max_tokens=48, temperature=0, rule=rule)
+        # A planned gamma may rightly be 0 on a busy machine.
+        settings = {"max_tokens": 48, "temperature": 0, "rule": rule, "gamma": 3}
+        response = await client.generate(messages=messages, **settings)
         assert response.usage.prompt_tokens == len(prompt)
         assert response.token_ids == expected
         assert response.text == tokenizer.decode(expected, skip_special_tokens=True)
-    assert response.num_accepted_draft_tokens > 0
+        assert response.num_accepted_draft_tokens > 0
     tiny.reference.cache_clear()

@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 _UPDATE_SECONDS = 3.0  # that a cached model waits to hear of a newer commit: less than imports take
 _LOOKUP_SECONDS = 60.0
+# People write "no limit" as years, and the Hub's HTTP client overflows on more than 24 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, 24 * 3600)
 
 
 def fetch(name: str, revision: str | None) -> Path:

@@ -243,6 +243,8 @@ def from_hub(tmp_path):
         environment = {
             "HF_ENDPOINT": server.url,
             "HF_HUB_CACHE": str(cache),
+            "HF_HUB_ETAG_TIMEOUT": str(10**9),  # too long for a socket to wait
+            "HF_HUB_DOWNLOAD_TIMEOUT": str(10**9),
             "TMPDIR": str(tmp_path),
         }
         flags = ("--model", hub.NAME, "--port", free_port(), "--cache-gb", 0.01, *flags)
