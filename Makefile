@@ -40,7 +40,7 @@ gpu-stage:
 	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary=:all: \
 		--python-version $(GPU_PYTHON_VERSION) --implementation cp \
 		$(foreach glibc,2014 _2_17 _2_28 _2_31 _2_34,--platform manylinux$(glibc)_x86_64) \
-		fastapi uvicorn llguidance grpcio grpcio-health-checking grpcio-reflection protobuf \
+		fastapi uvicorn msgspec llguidance grpcio grpcio-health-checking grpcio-reflection protobuf \
 		opentelemetry-api openai pytest-asyncio pytest-timeout
 	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --no-deps gguf
 	du -sh $(WHEELS)

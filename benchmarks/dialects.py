@@ -33,10 +33,9 @@ def bodies(count):
     }
 
 
-async def stream(port, path, body):
+async def stream(port, path, data):
     """When its first and its last bytes came. A lighter client than any SDK."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    data = json.dumps(body).encode()
     head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
     writer.write(f"{head}content-length: {len(data)}\r\n\r\n".encode() + data)
     opening, first = await reader.read(2**16), time.perf_counter()
@@ -49,8 +48,9 @@ async def stream(port, path, body):
 async def measure(port, path, body, streams):
     """Seconds until the first token, and in all."""
     body = body | {"stream": True, "max_tokens": TOKENS, "logit_bias": _LETTERS, "gamma": 3}
+    encoded = [json.dumps(body | {"seed": seed}).encode() for seed in range(streams)]
     started = time.perf_counter()
-    times = await asyncio.gather(*(stream(port, path, body | {"seed": s}) for s in range(streams)))
+    times = await asyncio.gather(*(stream(port, path, data) for data in encoded))
     return min(first for first, _ in times) - started, max(end for _, end in times) - started
 
 

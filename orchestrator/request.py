@@ -24,7 +24,7 @@ from specserve.rpc.priority import step_back
 
 _SMALL_GRAMMARS, _LARGE_GRAMMARS = 4, 2  # that compile at a time
 _LARGE_GRAMMAR_BYTES = 2**15
-_QUICK_BYTES = 4096  # a request this small is read faster than a thread could be woken
+QUICK_BYTES = 4096  # a request this small is read faster than a thread could be woken
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Request:
 
 async def off_loop_if_large[T](size: float, work: Callable[..., T], *arguments: Any) -> T:
     """Keep other requests' rounds going while a large one is read."""
-    return work(*arguments) if size < _QUICK_BYTES else await asyncio.to_thread(work, *arguments)
+    return work(*arguments) if size < QUICK_BYTES else await asyncio.to_thread(work, *arguments)
 
 
 class RequestReader:

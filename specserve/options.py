@@ -15,7 +15,7 @@ class Options(TypedDict, total=False):
 
     model: str | None
     messages: Sequence[Mapping[str, Any]] | None
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any] | v1.Tool] | None
     tool_choice: str | None
     allowed_tools: Sequence[str] | None
     parallel_tool_calls: bool | None
@@ -73,12 +73,18 @@ def build_request(prompt: str | None = None, **options: Unpack[Options]) -> v1.G
     return request
 
 
+def unnested(given: Any) -> Any:
+    """OpenAI's chat puts the fields of a tool or a call under `function`."""
+    if isinstance(given, Mapping) and isinstance(inner := given.get("function"), Mapping):
+        return {name: value for name, value in {**given, **inner}.items() if name != "function"}
+    return given
+
+
 def _flat(given: Any, json_field: str) -> Any:
-    """A tool or a call may be nested as OpenAI has it, and its JSON may be a Python value."""
+    """A tool or a call, whose JSON may be a Python value."""
     if not isinstance(given, Mapping):
         return given
-    fields = {k: v for k, v in given.items() if k != "function" and (k, v) != ("type", "function")}
-    fields |= given.get("function", {})
+    fields = {k: v for k, v in unnested(given).items() if (k, v) != ("type", "function")}
     if not isinstance(value := fields.get(json_field), str | None):
         fields[json_field] = _ENCODER.encode(value)
     return fields

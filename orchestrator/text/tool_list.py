@@ -13,7 +13,7 @@ from specserve.errors import InvalidRequest, require
 from specserve.grammar.calls.formats import TOOL_NAME
 from specserve.grammar.calls.parameters import without_annotations
 
-_LISTS_REMEMBERED, _MOST_BYTES = 16, 2**19
+LISTS_REMEMBERED, MOST_BYTES_REMEMBERED = 16, 2**19
 _OBJECT = TypeAdapter(dict[str, Any])
 
 
@@ -49,11 +49,11 @@ class ToolList:
 class ToolLists:
     def __init__(self, escaper: Escaper) -> None:
         self._read = functools.partial(ToolList, escaper)
-        self._remembered = functools.lru_cache(_LISTS_REMEMBERED)(self._read)
+        self._remembered = functools.lru_cache(LISTS_REMEMBERED)(self._read)
 
     def read(self, tools: Sequence[v1.Tool]) -> ToolList:
         serialised = tuple(tool.SerializeToString() for tool in tools)
-        is_small = sum(map(len, serialised)) <= _MOST_BYTES
+        is_small = sum(map(len, serialised)) <= MOST_BYTES_REMEMBERED
         return self._remembered(serialised) if is_small else self._read(serialised)
 
 

@@ -192,6 +192,27 @@ async def test_anthropic(claude, talker, streams):
     assert (cut.stop_reason, cut.content[-1].type) == ("max_tokens", "tool_use")
 
 
+@pytest.mark.parametrize("path", ["chat/completions", "responses", "messages"])
+async def test_long_tool_lists_are_told_apart_and_checked_each_time(talker, path):
+    def body(description, **more):
+        schema = "input_schema" if path == "messages" else "parameters"
+        tools = [{"name": "clock", "description": description, schema: {"type": "object"}}]
+        turns = {"input" if path == "responses" else "messages": [QUESTION]}
+        return turns | {"tools": tools, "max_tokens": 1, "user": "." * 5000} | more
+
+    headers = {"authorization": "Bearer secret"}
+    async with httpx.AsyncClient(base_url=f"{talker.url}/v1", headers=headers) as http:
+        for description in ("early", "late", "early"):
+            talker.prompts.clear()
+            reply = await http.post(path, json=body(description))
+            assert reply.status_code == 200 and description in talker.prompts[-1]
+            assert path != "responses" or reply.json()["tools"][0]["description"] == description
+        for bad, field in [(body(7), "tools.0.description"), (body("late", top_k="x"), "top_k")]:
+            for _ in range(2):
+                refusal = (await http.post(path, json=bad)).json()["error"]["message"]
+                assert refusal.startswith(f"{field} is not valid")
+
+
 async def test_each_dialect_refuses_in_its_own_shape(api, claude):
     image = {"type": "image", "source": {"type": "url", "url": "x"}}
     for messages, key, status, kind, reason in [

@@ -7,6 +7,7 @@ from pydantic import Field
 from orchestrator.api.anthropic.replies import MessageReply
 from orchestrator.api.http.body import Body
 from orchestrator.api.http.dialect import Generation, Reply
+from orchestrator.api.http.tool_sets import ToolSet
 from specserve import v1
 from specserve.errors import require
 from specserve.protocol import limits
@@ -118,7 +119,7 @@ class Messages(Generation):
     messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
     system: _Texts = ""
     stop_sequences: list[str] | None = None
-    tools: list[Tool] | None = Field(None, max_length=limits.MAX_TOOLS, fail_fast=True)
+    tools: ToolSet[Tool] | None = None
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingSettings = ThinkingSettings()
     output_config: OutputSettings = OutputSettings()
@@ -127,12 +128,12 @@ class Messages(Generation):
     def options(self) -> dict[str, Any]:
         turns = [{"role": "system", "content": _joined(self.system)}] if self.system else []
         turns += [turn for message in self.messages for turn in message.plain()]
-        wanted, fields = self.output_config, {"name", "description", "parameters", "strict"}
+        wanted = self.output_config
         own = {
             "messages": turns,
             "continue_final_message": turns[-1]["role"] == "assistant",
             "stop": self.stop_sequences,
-            "tools": [{name: getattr(tool, name) for name in fields} for tool in self.tools or ()],
+            "tools": self.tools and self.tools.messages,
             "reasoning_effort": "none" if self.thinking.type == "disabled" else wanted.effort,
             "json_schema": wanted.format and wanted.format.content,
         }

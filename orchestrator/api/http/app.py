@@ -19,9 +19,10 @@ from orchestrator.api.anthropic.requests import Messages
 from orchestrator.api.dialects import DIALECTS
 from orchestrator.api.http import guards
 from orchestrator.api.http.dialect import Generation, Json
-from orchestrator.api.http.generating import generate, read, tag
+from orchestrator.api.http.generating import generate
+from orchestrator.api.http.reader import BodyReader
 from orchestrator.api.http.streams import DONE, EventStream, event, while_connected
-from orchestrator.api.http.tagging import Tagging
+from orchestrator.api.http.tagging import Tagging, tag
 from orchestrator.api.http.tokens import Detokenization, Tokenization
 from orchestrator.api.openai.requests import Prediction
 from orchestrator.api.service import OrchestratorService
@@ -54,7 +55,7 @@ def build_app(
             expose_headers=["x-request-id", "request-id"],
         )
     app.add_middleware(Tagging, service.metrics.count_http)
-    started = int(time.time())
+    started, read = int(time.time()), BodyReader().read
 
     async def identify(request: Request) -> bytes:
         return guards.identify(request, access, is_local, origins)
@@ -64,7 +65,7 @@ def build_app(
     def add_dialect(path: str, kind: type[Generation]) -> None:
         @app.post(path)
         async def answer(request: Request, caller: Caller) -> Response:
-            return await generate(service, request, kind, caller)
+            return await generate(service, request, *await read(request, kind), caller)
 
     for dialect in DIALECTS.items():
         add_dialect(*dialect)

@@ -7,37 +7,21 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
 from orchestrator.api.http.dialect import Generation, Json
-from orchestrator.api.http.guards import read_body
 from orchestrator.api.http.streams import EventStream, merge, while_connected
 from orchestrator.api.service import OrchestratorService
 from orchestrator.fleet.catalog import Pin
-from orchestrator.request import off_loop_if_large
 from specserve import v1
 from specserve.errors import SpecserveError
 from specserve.responses import join_responses
 
 
-async def read[G: Generation](
-    request: Request, kind: type[G]
-) -> tuple[G, list[v1.GenerateRequest]]:
-    def parse(data: bytes) -> tuple[G, list[v1.GenerateRequest]]:
-        body = kind.read(data)
-        return body, [tag(message, request) for message in body.requests()]
-
-    data = await read_body(request)
-    return await off_loop_if_large(len(data), parse, data)
-
-
-def tag(message: v1.GenerateRequest, request: Request) -> v1.GenerateRequest:
-    message.request_id = message.request_id or request.scope["request_id"]
-    message.traceparent = message.traceparent or request.headers.get("traceparent", "")
-    return message
-
-
 async def generate(
-    service: OrchestratorService, request: Request, kind: type[Generation], caller: bytes
+    service: OrchestratorService,
+    request: Request,
+    body: Generation,
+    messages: list[v1.GenerateRequest],
+    caller: bytes,
 ) -> Response:
-    body, messages = await read(request, kind)
     pin = Pin(service.fleet.catalog, messages[0].model)
     parts = merge([service.GenerateStream(message, caller, pin) for message in messages])
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from specserve import v1
 from specserve.rpc.logs import given_or_new_id
 
 
@@ -25,3 +27,9 @@ class Tagging:
             await send(message)
 
         await self._app(scope, receive, tagged)
+
+
+def tag(message: v1.GenerateRequest, request: Request) -> v1.GenerateRequest:
+    message.request_id = message.request_id or request.scope["request_id"]
+    message.traceparent = message.traceparent or request.headers.get("traceparent", "")
+    return message

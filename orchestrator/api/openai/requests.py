@@ -6,6 +6,7 @@ from pydantic import Field, StrictBool
 
 from orchestrator.api.http.body import Body
 from orchestrator.api.http.dialect import Generation, Reply, first_of
+from orchestrator.api.http.tool_sets import ToolSet
 from orchestrator.api.openai.messages import ChatMessage, Content, plain_text
 from orchestrator.api.openai.replies import ChatReply, CompletionReply, Wanted
 from orchestrator.api.openai.tools import Tool, ToolChoice, tool_options
@@ -155,7 +156,7 @@ class Completion(Choices):
 
 class Conversation(Choices):
     messages: list[ChatMessage] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] | None = Field(None, max_length=limits.MAX_TOOLS, fail_fast=True)
+    tools: ToolSet[Tool] | None = None
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None

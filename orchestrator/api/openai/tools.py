@@ -5,6 +5,8 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from orchestrator.api.http.body import Body
+from orchestrator.api.http.tool_sets import ToolSet
+from specserve.options import unnested
 
 
 class _Function(Body):
@@ -13,9 +15,7 @@ class _Function(Body):
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, data: Any) -> Any:
-        if isinstance(data, dict) and isinstance(inner := data.get("function"), dict):
-            return {name: value for name, value in (data | inner).items() if name != "function"}
-        return data
+        return unnested(data)
 
 
 class Tool(_Function):
@@ -51,8 +51,8 @@ class AllowedTools(Body):
 ToolChoice = Literal["auto", "none", "required"] | NamedTool | AllowedTools
 
 
-def tool_options(tools: list[Tool] | None, choice: ToolChoice) -> dict[str, Any]:
-    options: dict[str, Any] = {"tools": tools and [*map(vars, tools)], "tool_choice": choice}
+def tool_options(tools: ToolSet[Tool] | None, choice: ToolChoice) -> dict[str, Any]:
+    options: dict[str, Any] = {"tools": tools and tools.messages, "tool_choice": choice}
     if isinstance(choice, NamedTool):
         options |= {"tool_choice": "required", "allowed_tools": [choice.name]}
         options["parallel_tool_calls"] = False

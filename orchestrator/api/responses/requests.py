@@ -6,6 +6,7 @@ from pydantic import Discriminator, Field, Tag
 
 from orchestrator.api.http.body import Body
 from orchestrator.api.http.dialect import Generation, Reply, first_of
+from orchestrator.api.http.tool_sets import ToolSet
 from orchestrator.api.openai.requests import NamedSchema
 from orchestrator.api.openai.tools import Tool, ToolChoice, tool_options
 from orchestrator.api.responses.replies import ResponseReply
@@ -104,7 +105,7 @@ class ResponseBody(Generation):
     input: str | Annotated[list[Item], Field(max_length=limits.MAX_MESSAGES, fail_fast=True)]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[Tool] | None = Field(None, max_length=limits.MAX_TOOLS, fail_fast=True)
+    tools: ToolSet[Tool] | None = None
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: Text = Text()
@@ -133,11 +134,11 @@ class ResponseBody(Generation):
 
     def reply(self, first: v1.GenerateResponse) -> Reply:
         names = {"instructions", "max_output_tokens", "temperature", "top_p", "text", "reasoning"}
-        names |= {"tools", "tool_choice", "parallel_tool_calls", "truncation"}
+        names |= {"tool_choice", "parallel_tool_calls", "truncation"}
         settings = self.model_dump(include=names, by_alias=True)
         if self.text.format.type != "json_schema":
             settings["text"] = {"format": {"type": self.text.format.type}}
-        return ResponseReply(first, settings | {"tools": settings["tools"] or []})
+        return ResponseReply(first, settings | {"tools": self.tools.as_json if self.tools else []})
 
     def _messages(self) -> list[dict[str, Any]]:
         """An assistant's thinking, text and calls are items of their own, but one turn."""
