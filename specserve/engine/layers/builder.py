@@ -1,6 +1,6 @@
 """What a layer needs while it is made from a transformers module."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,10 +27,9 @@ class Builder:
     recurrences: list[Recurrence] = field(default_factory=list)
     _angles: dict[Any, Tensor] = field(default_factory=dict)
 
-    def each(self, layers: Sequence[Any]) -> Iterator[tuple["Builder", Any]]:
-        """With a builder for the device that it is on. A rank's weights are still on the host."""
-        for layer in self.progress(layers):
-            yield replace(self, device=device_of(layer)) if self.ranks.count == 1 else self, layer
+    def beside(self, module: Any) -> "Builder":
+        """For the device that it is on. A rank's weights are still on the host."""
+        return replace(self, device=device_of(module)) if self.ranks.count == 1 else self
 
     def matrix(self, *parts: Linear) -> Any:
         return pack(self.ops, self.device, self.dtype, parts)

@@ -1,7 +1,7 @@
 """What a layer works with during a pass, on one device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -33,6 +33,10 @@ class Forward:
                 self.memory[key] = self.ops.allocate(shape, dtype or self.dtype, device)
             self._views[key] = self.memory[key][: len(self.step.rows) * copies]
         return self._views[key]
+
+    def leading(self, count: int) -> "Forward":
+        """A pass of only the first rows, for layers that look at each row alone."""
+        return replace(self, step=self.step._replace(rows=self.step.rows[:count]), _views={})
 
     def project(self, x: Tensor, matrix: Any, name: str, width: int, dtype: Any = None) -> Tensor:
         project(self.ops, x, matrix, out := self.buffer(name, width, dtype=dtype))

@@ -13,8 +13,8 @@ class Norm(NamedTuple):
     weight: Tensor
     eps: float
 
-    def of(self, f: Forward, x: Tensor, name: str = "normed") -> Tensor:
-        f.ops.rms_norm(x, *self, out := f.buffer(name, x.shape[1]))
+    def of(self, f: Forward, x: Tensor) -> Tensor:
+        f.ops.rms_norm(x, *self, out := f.buffer("normed", x.shape[1]))
         return out
 
 

@@ -32,7 +32,7 @@ class Weights:
         self._config = config = text_model.read_config(self._checkpoint)
         if not (family := families.find(config)):
             general.refuse_by_config(config)
-        elif tensors is None:
+        elif tensors is None and _has_experts(config):
             tensors = formats.separate_experts(self._checkpoint)
         self._family = family
         self._tensors = tensors and text_model.own_tensors(config, tensors)
@@ -50,7 +50,8 @@ class Weights:
 
     def read(self) -> Model:
         ops, ranks, dtype = self._ops, self._ranks, self.dtype
-        is_on_host = bool(self._bits) or ranks.count > 1 or self._tensors is not None
+        is_packed = bool(self._bits) or self._tensors is not None
+        is_on_host = is_packed or ranks.count > 1
         if self._tensors is None:
             source = self._from_pretrained({"": "cpu"} if is_on_host else self._layout)
         else:
@@ -69,7 +70,7 @@ class Weights:
         sizes = (dtype, self.vocab_size, self._length, self._as_draft)
         model = Model(network, ranks, build.attention, build.recurrences, *sizes)
         if isinstance(network, general.General) and not self._as_draft:  # its errors cost only time
-            trial.compare(network, model, ops, is_rounded=is_on_host or dtype != torch.float32)
+            trial.compare(network, model, ops, is_rounded=is_packed or dtype != torch.float32)
         return model
 
     def _from_pretrained(self, layout: dict[str, Any]) -> Any:
@@ -96,3 +97,8 @@ class Weights:
             source = apply_adapter(source, adapter)
         experts.split(source, {})
         return source.requires_grad_(False)
+
+
+def _has_experts(config: Any) -> bool:
+    text = config.get_text_config()
+    return any(getattr(text, name, None) for name in ("num_experts", "num_local_experts"))

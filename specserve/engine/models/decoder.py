@@ -25,18 +25,26 @@ class Decoder:
         norm: Norm,
         entry: Sequence[Layer] = (),
         soft_cap: float | None = None,
+        rowwise_parts: int = 1,
     ) -> None:
-        """`describe` gives the parts of one of the source's layers. `entry` comes before them."""
+        """`describe` gives the parts of one of the source's layers. `entry` comes before them.
+
+        The last `rowwise_parts` store nothing, so only rows whose logits are wanted go through.
+        """
         self._build, self._width, first = build, source.config.hidden_size, build.device
         self._norm, self._soft_cap = norm, soft_cap
         if build.ranks.is_first:
             self._embeddings, self._head = build.ends(source.model.embed_tokens, source.lm_head)
         layers = [(first, entry)]
-        layers += [(on.device, describe(on, each)) for on, each in build.each(source.model.layers)]
+        for layer in build.progress(source.model.layers):
+            own = build.beside(layer)
+            layers.append((own.device, describe(own, layer)))
         self._stages = [
             (device, [part for _, parts in run for part in parts])
             for device, run in groupby([*layers, (first, [])], lambda pair: pair[0])
         ]
+        last = self._stages[-1][1]
+        self._tail = [last.pop() for _ in range(min(rowwise_parts, len(last)))][::-1]
         self._memory: dict[torch.device, dict[Any, Tensor]] = {d: {} for d, _ in self._stages}
 
     def prepare(
@@ -50,7 +58,7 @@ class Decoder:
             f = Forward(build.ops, build.ranks, steps[device], storage, build.dtype, memory)
             if previous is not None:
                 replays.append(partial(f.buffer("entering", self._width).copy_, previous))
-            is_last = index == len(self._stages) - 1 and build.ranks.is_first
+            is_last = index == len(self._stages) - 1
             forward = partial(self._forward, f, layers, index == 0, logits[: len(logits) * is_last])
             replays.append(build.ops.capture(forward, device))
             previous = f.buffer("hidden", self._width)
@@ -62,11 +70,7 @@ class Decoder:
         return run
 
     def _forward(self, f: Forward, layers: list[Layer], embeds: bool, logits: Tensor) -> None:
-        ops, hidden, normed = (
-            f.ops,
-            f.buffer("hidden", self._width),
-            f.buffer("normed", self._width),
-        )
+        ops, hidden = f.ops, f.buffer("hidden", self._width)
         if not embeds:
             hidden.copy_(f.buffer("entering", self._width))
         elif f.ranks.is_first:
@@ -75,9 +79,14 @@ class Decoder:
             ops.include(partial(f.ranks.spread, hidden))
         for layer in layers:
             layer(f, hidden)
-        if count := len(logits):
-            ops.gather(hidden, f.step.outputs, out=normed[:count])
-            ops.rms_norm(normed[:count], *self._norm, out=hidden[:count])
-            project(ops, hidden[:count], self._head, out=logits)
+        if len(logits):
+            self._finish(f.leading(len(logits)), hidden, logits)
+
+    def _finish(self, f: Forward, hidden: Tensor, logits: Tensor) -> None:
+        f.ops.gather(hidden, f.step.outputs, out=(wanted := f.buffer("wanted", self._width)))
+        for layer in self._tail:
+            layer(f, wanted)
+        if f.ranks.is_first:
+            project(f.ops, self._norm.of(f, wanted), self._head, out=logits)
             if self._soft_cap:
-                ops.scale(logits, self._soft_cap, soft_cap=True)
+                f.ops.scale(logits, self._soft_cap, soft_cap=True)

@@ -52,8 +52,8 @@ def assemble(first: Builder, source: Any) -> Decoder:
         return [*map(_for_outputs, parts)] if mixer.spec.is_shared else parts
 
     entry: list[Layer] = [_scaling(_scale_of(body.embed_tokens)), *([inputs] if inputs else [])]
-    last = norm(first, body.norm)
-    return Decoder(first, source, describe, last, entry, config.final_logit_softcapping)
+    last, rowwise = norm(first, body.norm), 0 if inputs else 2  # those are found by a row's place
+    return Decoder(first, source, describe, last, entry, config.final_logit_softcapping, rowwise)
 
 
 def _scale_of(embedding: Any) -> float:

@@ -1,7 +1,6 @@
 """Any other causal model: transformers' own forward pass, with the engine's ops in its modules."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from specserve.engine.cache.storage import Storage
 from specserve.engine.kernels.specs import Attention
 from specserve.engine.kernels.step import POSITION, TOKEN, Step
 from specserve.engine.layers.attention import span
-from specserve.engine.layers.builder import Builder, device_of
+from specserve.engine.layers.builder import Builder
 from specserve.engine.layers.experts import is_experts
 from specserve.engine.layers.forward import Forward
 from specserve.engine.layers.linear import is_projection
@@ -162,12 +161,8 @@ class General:
 
     def _convert(self) -> None:
         """Swap the large modules for ours, and run the rest in the activations' type."""
-        source, first = self.source, self._build
+        source, first, beside = self.source, self._build, self._build.beside
         head, is_alone = source.get_output_embeddings(), first.ranks.count == 1
-
-        def beside(module: Any) -> Builder:
-            return replace(first, device=device_of(module)) if is_alone else first
-
         for module in list(source.modules()):
             if isinstance(module, nn.Embedding):
                 if hasattr(module, "quantised"):

@@ -17,6 +17,7 @@ from specserve.engine.kernels.cpu.intrinsics import (
     record_at,
     reduction,
 )
+from specserve.engine.kernels.cpu.rowwise import sum_of_squares
 from specserve.engine.kernels.cpu.softmax import exp
 from specserve.engine.kernels.specs import TAPS
 from specserve.engine.kernels.step import BLANK, NONE
@@ -76,8 +77,8 @@ def _convolve(a: Any, head: int, given: Any, past: Any, out: Any) -> None:
 def _advance(a: Any, head: int, given: Any, mixed: Any, state: Any, out: int) -> None:
     query, key, value = mixed[: a.key_dim], mixed[a.key_dim :], mixed[2 * a.key_dim :]
     key, decays = key[: a.key_dim], floats(a.decays, (2, a.heads))
-    to_query = np.float32(1 / np.sqrt((_dot(query, query) + 1e-6) * a.key_dim))
-    to_key = np.float32(1 / np.sqrt(_dot(key, key) + 1e-6))
+    to_query = np.float32(1 / np.sqrt((sum_of_squares(query) + 1e-6) * a.key_dim))
+    to_key = np.float32(1 / np.sqrt(sum_of_squares(key) + 1e-6))
     gate, time = np.float32(1) / (np.float32(1) + exp(-given[-2])), given[-1] + decays[1, head]
     decay = exp(decays[0, head] * (max(time, np.float32(0)) + np.log1p(exp(-abs(time)))))
     for j in range(a.value_dim):
