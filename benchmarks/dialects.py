@@ -67,7 +67,7 @@ def main():
         with systems.specserve("up", "--target", folder, "--draft", folder, "--threads", 1) as ours:
             for streams in arguments.streams:
                 times = {case: [] for case in cases}
-                for _, case in itertools.product(range(15 if streams < 8 else 3), cases):
+                for _, case in itertools.product(range(15 if streams < 8 else 5), cases):
                     times[case].append(asyncio.run(measure(ours.http_port, *cases[case], streams)))
                 medians = {
                     c: [*map(statistics.median, zip(*t, strict=True))] for c, t in times.items()

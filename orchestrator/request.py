@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.fleet.served_model import ServedModel
 from orchestrator.text.prompt import read_prediction, read_prompt
+from orchestrator.text.tool_list import serialise_tools
 from orchestrator.text.tools import read_calls
 from specserve import v1
 from specserve.errors import require
@@ -60,7 +61,7 @@ class RequestReader:
     async def read(self, message: v1.GenerateRequest, model: ServedModel) -> Request:
         check_limits(message)  # at once, so that what is too large does not wait in memory
         prompt, thinking = await off_loop_if_large(message.ByteSize(), read_prompt, message, model)
-        size = message.constraint.ByteSize() + sum(tool.ByteSize() for tool in message.tools)
+        size = message.constraint.ByteSize() + len(serialise_tools(message))
         if not size:
             work = (_read, message, model, prompt, thinking)
             return await off_loop_if_large(len(message.prediction), *work)

@@ -1,5 +1,6 @@
 """Renders a conversation with a model's chat template, in the dialect that transformers defines."""
 
+import functools
 import json
 from collections.abc import Mapping
 from datetime import datetime
@@ -35,6 +36,29 @@ class _GenerationBlock(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Constant:
+    """JSON that many prompts show, so `tojson` remembers its text."""
+
+    @functools.cached_property
+    def _texts(self) -> dict[str, str]:
+        return {}
+
+
+class ConstantList(_Constant, list[Any]):
+    pass
+
+
+class ConstantObject(_Constant, dict[str, Any]):
+    pass
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    texts, layout = value._texts if isinstance(value, _Constant) else {}, repr(options)
+    if layout not in texts:
+        texts[layout] = json.dumps(value, **{"ensure_ascii": False, **options})
+    return texts[layout]
+
+
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -44,9 +68,7 @@ class ChatTemplate:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
         )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False, **options}
-        )
+        environment.filters["tojson"] = _to_json
         variables = {
             "raise_exception": _refuse,
             "strftime_now": lambda layout: datetime.now().strftime(layout),

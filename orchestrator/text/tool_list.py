@@ -2,11 +2,11 @@
 
 import functools
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from orchestrator.text.chat import ConstantList, ConstantObject
 from orchestrator.text.escaping import Escaper
 from specserve import v1
 from specserve.errors import InvalidRequest, require
@@ -27,9 +27,9 @@ def read_object(text: str, field: str) -> dict[str, Any]:
 class ToolList:
     """Requests share it, so nothing in it may be changed."""
 
-    def __init__(self, escaper: Escaper, serialised: tuple[bytes, ...]) -> None:
-        self._escaper, self._serialised = escaper, serialised
-        self.names = [v1.Tool.FromString(tool).name for tool in serialised]
+    def __init__(self, escaper: Escaper, serialised: bytes) -> None:
+        self._escaper, self._tools = escaper, v1.GenerateRequest.FromString(serialised).tools
+        self.names = [tool.name for tool in self._tools]
         for name in self.names:
             reason = 'must have 1 to 128 ASCII letters, digits, or any of "_-.:"'
             require(re.fullmatch(TOOL_NAME, name), f"tools: the name {name[:130]!r} {reason}")
@@ -38,12 +38,12 @@ class ToolList:
     @functools.cached_property
     def for_template(self) -> tuple[list[Any], bool]:
         """With whether any text in them had to be marked."""
-        tools = [_nested(v1.Tool.FromString(tool)) for tool in self._serialised]
+        tools = ConstantList(map(_nested, self._tools))
         return tools, self._escaper.mark([], tools)
 
     @functools.cached_property
-    def for_grammar(self) -> list[v1.Tool]:
-        return without_annotations(self._serialised)
+    def for_grammar(self) -> v1.Calls:
+        return v1.Calls(tools=map(without_annotations, self._tools))
 
 
 class ToolLists:
@@ -51,14 +51,24 @@ class ToolLists:
         self._read = functools.partial(ToolList, escaper)
         self._remembered = functools.lru_cache(LISTS_REMEMBERED)(self._read)
 
-    def read(self, tools: Sequence[v1.Tool]) -> ToolList:
-        serialised = tuple(tool.SerializeToString() for tool in tools)
-        is_small = sum(map(len, serialised)) <= MOST_BYTES_REMEMBERED
+    def read(self, message: v1.GenerateRequest) -> ToolList:
+        is_small = len(serialised := serialise_tools(message)) <= MOST_BYTES_REMEMBERED
         return self._remembered(serialised) if is_small else self._read(serialised)
+
+
+def serialise_tools(message: v1.GenerateRequest) -> bytes:
+    """As a request with nothing else, which is several times faster than tool by tool."""
+    if not message.tools:
+        return b""
+    (own := v1.GenerateRequest()).CopyFrom(message)
+    for field, _ in own.ListFields():
+        if field.name != "tools":
+            own.ClearField(field.name)
+    return own.SerializeToString()
 
 
 def _nested(tool: v1.Tool) -> dict[str, Any]:
     parameters = read_object(tool.parameters, f"tools: {tool.name}: parameters")
     function: dict[str, Any] = {"name": tool.name, "description": tool.description}
     function |= {"parameters": parameters or {"type": "object", "properties": {}}}
-    return {"type": "function", "function": function}
+    return ConstantObject(type="function", function=function)

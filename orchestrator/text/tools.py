@@ -13,7 +13,7 @@ def shown_tools(message: v1.GenerateRequest, model: ServedModel) -> ToolList | N
     choice = message.tool_choice or "auto"
     require(choice in _CHOICES, f"tool_choice must be one of {', '.join(_CHOICES)}")
     require(message.tools or choice != "required", "tool_choice needs tools")
-    tools = model.tool_lists.read(message.tools)
+    tools = model.tool_lists.read(message)
     if unknown := sorted(set(message.allowed_tools).difference(tools.names)):
         raise InvalidRequest(
             f"tool_choice names {unknown[0][:130]!r}, which is not among the tools"
@@ -38,9 +38,10 @@ def read_calls(message: v1.GenerateRequest, model: ServedModel) -> v1.Calls | No
     is_either = message.constraint.ByteSize() and message.tool_choice != "required"
     reason = "this model cannot have both tools and a constraint on its answer"
     require(not is_either or FORMATS[model.call_format].openings, reason)
-    allowed = set(message.allowed_tools)
-    return v1.Calls(
-        format=model.call_format,
-        tools=[tool for tool in tools.for_grammar if tool.name in allowed or not allowed],
-        is_parallel=message.parallel_tool_calls or not message.HasField("parallel_tool_calls"),
-    )
+    is_parallel = message.parallel_tool_calls or not message.HasField("parallel_tool_calls")
+    calls = v1.Calls(format=model.call_format, is_parallel=is_parallel)
+    if allowed := set(message.allowed_tools):
+        calls.tools.extend(tool for tool in tools.for_grammar.tools if tool.name in allowed)
+    else:
+        calls.MergeFrom(tools.for_grammar)
+    return calls

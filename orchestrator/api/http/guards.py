@@ -55,7 +55,8 @@ async def read_body(request: Request) -> bytes:
             raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
     # Parsed, a tiny value takes a hundred times its bytes, and other requests wait meanwhile.
     commas, brackets = limits.MAX_JSON_COMMAS, limits.MAX_JSON_BRACKETS
-    if body.count(b",") > commas or body.count(b"[") + body.count(b"{") > brackets:
+    could_have = len(body) > min(commas, brackets)
+    if could_have and (body.count(b",") > commas or body.count(b"[") + body.count(b"{") > brackets):
         reason = f"the body is over the limit of {commas} commas or {brackets} opening brackets"
         raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
     return bytes(body).removeprefix(b"\xef\xbb\xbf")

@@ -15,16 +15,13 @@ _NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and backreferenc
 _COMBINING = frozenset({"allOf", "anyOf", "oneOf", "$ref"})
 
 
-def without_annotations(tools: tuple[bytes, ...]) -> list[v1.Tool]:
-    """Of serialised tools, which are mostly descriptions that a grammar has no use for."""
-    bare = [*map(v1.Tool.FromString, tools)]
-    for tool in bare:
-        root = _read(tool)
-        for node in walk(root):
-            for keyword in node.keys() & ANNOTATIONS:
-                del node[keyword]
-        tool.description, tool.parameters = "", json.dumps(root, separators=(",", ":"))
-    return bare
+def without_annotations(tool: v1.Tool) -> v1.Tool:
+    """A tool is mostly descriptions, which a grammar has no use for."""
+    for node in walk(root := _read(tool)):
+        for keyword in node.keys() & ANNOTATIONS:
+            del node[keyword]
+    parameters = json.dumps(root, separators=(",", ":"))
+    return v1.Tool(name=tool.name, parameters=parameters, strict=tool.strict)
 
 
 def read_parameters(tool: v1.Tool) -> Schema:
