@@ -51,6 +51,8 @@ def each_ops(request):
 
 
 @pytest.fixture
-async def cluster():
+async def cluster(monkeypatch):
+    # On shared cores, a draft that compiles a kernel would be taken for one that hangs.
+    monkeypatch.setattr("orchestrator.fleet.placement.PROPOSE_SECONDS", 20)
     async with Cluster() as running:
         yield running

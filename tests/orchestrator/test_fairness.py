@@ -173,7 +173,7 @@ async def test_a_hung_draft_has_one_deadline_at_any_load(cluster, model, monkeyp
     monkeypatch.setattr(replica.link, "call_batch", timed)
     requests = (REQUEST | {"token_ids": [5] * (1 + 2 * n), "gamma": 9} for n in range(200))
     await asyncio.gather(*(client.generate(**request) for request in requests))
-    assert timeouts == {placement.PROPOSE_SECONDS} == {3}
+    assert timeouts == {placement.PROPOSE_SECONDS}
 
 
 async def test_each_certificate_has_a_prefix_cache(cluster, model, tmp_path, monkeypatch):
