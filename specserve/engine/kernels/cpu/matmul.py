@@ -117,12 +117,6 @@ def _groups(a: Any, panel: int, gap: int, first: int, count: int, sums: int) -> 
     groups.multiply_panels(*given, staged, weights, sums)
 
 
-@inline
-def _add_to(values: Any, out: Any) -> None:
-    for i in range(len(values)):
-        out[i] += values[i]
-
-
 MULTIPLY = arguments(
     "staged stride rows form steps groups panels panel_bytes bias out outputs out_stride add "
     "inputs starts experts threads turns"
@@ -159,21 +153,31 @@ def _multiply(a: Any, panel: int, gap: int, expert: int, scratch: int) -> None:
     else:
         dense.bfloat16(a, panel, gap, first, count, scratch)
     for stream in range(streams):
-        _write(a, panel + stream * gap, expert, floats(scratch, (streams, count, PANEL))[stream])
+        _write(a, panel + stream * gap, expert, scratch + stream * count * PANEL * 4)
 
 
 @inline
-def _write(a: Any, panel: int, expert: int, sums: Any) -> None:
-    first, count = rows_of(a, expert)
-    start = max(panel * PANEL, expert * a.outputs)  # two experts may share a panel
-    width, add = min((panel + 1) * PANEL, (expert + 1) * a.outputs) - start, a.add
+def _put(values: Any, address: int, width: int, add: bool) -> None:
+    out = floats(address, width)
+    for i in range(width):
+        out[i] = out[i] + values[i] if add else values[i]
+
+
+@inline
+def _write(a: Any, panel: int, expert: int, sums: int) -> None:
+    (first, count), own = rows_of(a, expert), expert * a.outputs
+    start = max(panel * PANEL, own)  # two experts may share a panel
+    width, stride = min((panel + 1) * PANEL, own + a.outputs) - start, a.out_stride * 4
+    out, bias, add = a.out + first * stride + (start - own) * 4, a.bias, a.add
     for row in range(count):
-        own = sums[row][start % PANEL :]
-        if a.bias:
-            _add_to(floats(a.bias + start * 4, width), own)
-        out = floats(a.out + ((first + row) * a.out_stride + start % a.outputs) * 4, width)
-        for i in range(width):
-            out[i] = out[i] + own[i] if add else own[i]
+        address = sums + (row * PANEL + start % PANEL) * 4
+        values = floats(address, width)
+        if bias:
+            _put(floats(bias + start * 4, width), address, width, True)
+        if width == PANEL:  # which, as a constant, becomes whole vectors
+            _put(values, out + row * stride, PANEL, add)
+        else:
+            _put(values, out + row * stride, width, add)
 
 
 @inline
