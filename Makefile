@@ -5,7 +5,7 @@ PROTO_OUT ?= .
 WHEELS := .gpu-wheels
 GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: setup demo test lint protos examples gpu-stage gpu-check
+.PHONY: setup demo test test-long lint protos examples gpu-stage gpu-check
 
 setup: .venv/installed
 
@@ -19,7 +19,10 @@ demo: setup
 		"Write a Python function that merges two sorted lists, and explain it briefly."
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (long or triton)"
+
+test-long: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "long or triton"
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import threading
 
 import grpc
 import numpy as np
@@ -112,6 +113,10 @@ async def test_drafting_ahead_saves_calls_and_keeps_the_text(cluster, model, mon
     draft.service.proposer.ops.hardware_id = "another machine"
     requests, check = [], draft.service.check
     monkeypatch.setattr(draft.service, "check", lambda r: requests.append(r) or check(r))
+    # Or a tiny target could finish plainly before the draft has read the prompt.
+    has_read, propose, verify = threading.Event(), draft.service.serve, target.service.serve
+    draft.service.batcher._serve = lambda job: (propose(job), has_read.set())[0]
+    target.service.batcher._serve = lambda job: has_read.wait(30) and verify(job)
     client = await cluster.orchestrator([target], [draft])
     prices = v1.Prices(nodes=[0, 0], millisecond=1e-9)
     plan = Plan(prices, np.array([2000.0]), True, 1e9, 0, 1e9, token_ms=1, saving_ms=1e9)

@@ -99,6 +99,7 @@ def test_the_graphs_of_every_family_match_transformers(model, triton_ops, family
     torch.testing.assert_close(logits, expected, rtol=0, atol=3e-4)
 
 
+@pytest.mark.long
 def test_every_kernel_compiles_once_and_fits_shared_memory():
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.support.compile_triton"]

@@ -233,6 +233,7 @@ def test_wide_heads_take_a_page_in_parts(triton_ops):
 @pytest.mark.parametrize(
     ("name", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse4.2,+avx,+f16c")]
 )
+@pytest.mark.long
 def test_the_kernels_of_other_processors(name, features):
     """Without AVX2, the source takes the path that it takes on ARM."""
     if name == "haswell" and not (machine.HAS_AVX512 or machine.HAS_VNNI):
