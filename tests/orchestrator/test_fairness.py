@@ -162,6 +162,7 @@ async def test_huge_schemas_that_compile_hold_up_no_new_request(cluster, model, 
 
 
 async def test_a_hung_draft_has_one_deadline_at_any_load(cluster, model, monkeypatch):
+    monkeypatch.undo()  # the cluster's longer deadline
     client, timeouts = await cluster.serve(model(), "lookup"), set()
     (replica,) = cluster.front.fleet.drafts.ready
     call = replica.link.call_batch
@@ -173,7 +174,7 @@ async def test_a_hung_draft_has_one_deadline_at_any_load(cluster, model, monkeyp
     monkeypatch.setattr(replica.link, "call_batch", timed)
     requests = (REQUEST | {"token_ids": [5] * (1 + 2 * n), "gamma": 9} for n in range(200))
     await asyncio.gather(*(client.generate(**request) for request in requests))
-    assert timeouts == {placement.PROPOSE_SECONDS}
+    assert timeouts == {placement.PROPOSE_SECONDS} == {3}
 
 
 async def test_each_certificate_has_a_prefix_cache(cluster, model, tmp_path, monkeypatch):
