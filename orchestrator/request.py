@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.fleet.served_model import ServedModel
-from orchestrator.text.prompt import read_prediction, read_prompt
-from orchestrator.text.tool_list import serialise_tools
+from orchestrator.text.prompt import Prompt, read_prediction, read_prompt
 from orchestrator.text.tools import read_calls
 from specserve import v1
 from specserve.errors import require
@@ -60,14 +59,13 @@ class RequestReader:
 
     async def read(self, message: v1.GenerateRequest, model: ServedModel) -> Request:
         check_limits(message)  # at once, so that what is too large does not wait in memory
-        prompt, thinking = await off_loop_if_large(message.ByteSize(), read_prompt, message, model)
-        size = message.constraint.ByteSize() + len(serialise_tools(message))
+        prompt = await off_loop_if_large(message.ByteSize(), read_prompt, message, model)
+        size = message.constraint.ByteSize() + prompt.tools.size
         if not size:
-            work = (_read, message, model, prompt, thinking)
-            return await off_loop_if_large(len(message.prediction), *work)
+            return await off_loop_if_large(len(message.prediction), _read, message, model, prompt)
         threads = self._small_grammars if size < _LARGE_GRAMMAR_BYTES else self._large_grammars
         run = asyncio.get_running_loop().run_in_executor
-        return await run(threads, _read, message, model, prompt, thinking)
+        return await run(threads, _read, message, model, prompt)
 
 
 def check_limits(message: v1.GenerateRequest) -> None:
@@ -97,9 +95,8 @@ def check_limits(message: v1.GenerateRequest) -> None:
         require(message.min_tokens <= message.max_tokens, "min_tokens must be at most max_tokens")
 
 
-def _read(
-    message: v1.GenerateRequest, model: ServedModel, prompt: list[int], thinking: v1.Thinking | None
-) -> Request:
+def _read(message: v1.GenerateRequest, model: ServedModel, given: Prompt) -> Request:
+    prompt, thinking, tools = given
     settings = v1.Decoding(
         sampling=model.default_sampling,
         rule=message.rule,
@@ -109,7 +106,7 @@ def _read(
         constraint=message.constraint,
     )
     require(not message.constraint.HasField("calls"), "constraint.calls is not for callers to set")
-    calls, once_opened = read_calls(message, model), None
+    calls, once_opened = read_calls(message, model, tools), None
     if calls and (message.tool_choice == "required" or message.constraint.ByteSize()):
         if message.tool_choice == "required":
             settings.constraint.Clear()

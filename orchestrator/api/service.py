@@ -109,7 +109,7 @@ class OrchestratorService:
         with self._admission.admit(caller):
             model = await self.fleet.served_model(Pin(self.fleet.catalog, request.model))
             work = (read_prompt, request, model, False)
-            tokens, _ = await off_loop_if_large(request.ByteSize(), *work)
+            tokens, *_ = await off_loop_if_large(request.ByteSize(), *work)
         return v1.TokenizeResponse(token_ids=tokens, context_length=model.context_length)
 
     async def Detokenize(

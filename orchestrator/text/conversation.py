@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 
 from orchestrator.fleet.served_model import ServedModel
 from orchestrator.text.chat import Variables, read_variables
-from orchestrator.text.tool_list import read_object
-from orchestrator.text.tools import require_format, shown_tools
+from orchestrator.text.tool_list import ToolList, read_object
+from orchestrator.text.tools import are_shown, require_format
 from specserve import v1
 from specserve.errors import require
 from specserve.grammar.calls.formats import FORMATS, CallFormat, usual_text
@@ -19,10 +19,9 @@ _END_OF_TEXT = "\ufdd2\ufdef"  # of a message that is to be continued
 _Json = dict[str, Any]
 
 
-def render(message: v1.GenerateRequest, model: ServedModel) -> tuple[Tokenizer, str]:
+def render(message: v1.GenerateRequest, model: ServedModel, given: ToolList) -> tuple[Tokenizer, str]:
     """The prompt, and the tokenizer that must read it."""
-    shown = shown_tools(message, model)
-    tools, has_marks = shown.for_template if shown else ([], False)
+    tools, has_marks = given.for_template if are_shown(given, message, model) else ([], False)
     variables = _effort(message.reasoning_effort) | read_variables(message.chat_template_kwargs)
     form, names = FORMATS.get(model.call_format), dict[str, str]()
     turns = [_turn(entry, form, names) for entry in message.messages]

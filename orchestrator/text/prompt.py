@@ -1,6 +1,7 @@
 """Turns a request's input into tokens, and refuses one that is too long before it costs much."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -9,6 +10,7 @@ from orchestrator.text.chat import read_variables
 from orchestrator.text.conversation import render
 from orchestrator.text.infill import with_suffix
 from orchestrator.text.reasoning import find_thinking
+from orchestrator.text.tool_list import ToolList
 from specserve import v1
 from specserve.errors import ContextLengthExceeded, require
 from specserve.protocol import limits
@@ -19,13 +21,17 @@ _SEAM = 8  # the most tokens that cutting a text in two could add
 _NEEDS = (("tools", "messages"), ("continue_final_message", "messages"), ("suffix", "prompt"))
 
 
-def read_prompt(
-    message: v1.GenerateRequest, model: ServedModel, must_fit: bool = True
-) -> tuple[list[int], v1.Thinking | None]:
-    """The tokens, and how the model marks its thinking if it may think before it answers."""
+class Prompt(NamedTuple):
+    tokens: list[int]
+    thinking: v1.Thinking | None  # how the model marks that, if it may think before it answers
+    tools: ToolList
+
+
+def read_prompt(message: v1.GenerateRequest, model: ServedModel, must_fit: bool = True) -> Prompt:
+    tools = model.tool_lists.read(message)
     given = [name for name in ("prompt", "messages", "token_ids") if getattr(message, name)]
     if not (given or must_fit):
-        return [], None
+        return Prompt([], None, tools)
     require(given or message.suffix, "prompt is empty: set one of prompt, messages and token_ids")
     require(len(given) < 2, f"set only one of {' and '.join(given)}")
     field, limit, thinking = given[0] if given else "prompt", model.context_length - 1, None
@@ -46,7 +52,7 @@ def read_prompt(
     if field != "token_ids":
         tokenizer, text = model.tokenizer, message.prompt
         if field == "messages":
-            tokenizer, text = render(message, model)
+            tokenizer, text = render(message, model, tools)
             thinking = find_thinking(model.chat.source, text)
         elif message.suffix:
             tokenizer, text = with_suffix(text, message.suffix, model)
@@ -63,7 +69,7 @@ def read_prompt(
     if len(tokens) > (most := limit if must_fit else most):
         raise too_long(f"{len(tokens)} tokens", most)
     check_token_ids(field, tokens, model.vocab_size)
-    return list(tokens), thinking
+    return Prompt(list(tokens), thinking, tools)
 
 
 def read_prediction(text: str, model: ServedModel) -> list[int]:

@@ -29,7 +29,7 @@ class ToolList:
 
     def __init__(self, escaper: Escaper, serialised: bytes) -> None:
         self._escaper, self._tools = escaper, v1.GenerateRequest.FromString(serialised).tools
-        self.names = [tool.name for tool in self._tools]
+        self.names, self.size = [tool.name for tool in self._tools], len(serialised)
         for name in self.names:
             reason = 'must have 1 to 128 ASCII letters, digits, or any of "_-.:"'
             require(re.fullmatch(TOOL_NAME, name), f"tools: the name {name[:130]!r} {reason}")
@@ -52,11 +52,11 @@ class ToolLists:
         self._remembered = functools.lru_cache(LISTS_REMEMBERED)(self._read)
 
     def read(self, message: v1.GenerateRequest) -> ToolList:
-        is_small = len(serialised := serialise_tools(message)) <= MOST_BYTES_REMEMBERED
+        is_small = len(serialised := _serialise_tools(message)) <= MOST_BYTES_REMEMBERED
         return self._remembered(serialised) if is_small else self._read(serialised)
 
 
-def serialise_tools(message: v1.GenerateRequest) -> bytes:
+def _serialise_tools(message: v1.GenerateRequest) -> bytes:
     """As a request with nothing else, which is several times faster than tool by tool."""
     if not message.tools:
         return b""

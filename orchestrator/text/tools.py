@@ -9,19 +9,18 @@ from specserve.grammar.calls.formats import FORMATS
 _CHOICES = ("auto", "none", "required")
 
 
-def shown_tools(message: v1.GenerateRequest, model: ServedModel) -> ToolList | None:
+def are_shown(tools: ToolList, message: v1.GenerateRequest, model: ServedModel) -> bool:
     choice = message.tool_choice or "auto"
     require(choice in _CHOICES, f"tool_choice must be one of {', '.join(_CHOICES)}")
     require(message.tools or choice != "required", "tool_choice needs tools")
-    tools = model.tool_lists.read(message)
     if unknown := sorted(set(message.allowed_tools).difference(tools.names)):
         raise InvalidRequest(
             f"tool_choice names {unknown[0][:130]!r}, which is not among the tools"
         )
     if not tools.names or choice == "none":
-        return None
+        return False
     require_format(model)
-    return tools
+    return True
 
 
 def require_format(model: ServedModel) -> None:
@@ -29,8 +28,8 @@ def require_format(model: ServedModel) -> None:
     require(model.call_format, f"tools are not supported for this model: {reason}")
 
 
-def read_calls(message: v1.GenerateRequest, model: ServedModel) -> v1.Calls | None:
-    if not (tools := shown_tools(message, model)):
+def read_calls(message: v1.GenerateRequest, model: ServedModel, tools: ToolList) -> v1.Calls | None:
+    if not are_shown(tools, message, model):
         return None
     for name in ("min_tokens", "ignore_eos"):
         require(not getattr(message, name), f"{name} cannot be combined with tools")

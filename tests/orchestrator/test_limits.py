@@ -39,7 +39,7 @@ async def test_counting_in_pieces_refuses_nothing_that_fits(cluster, client, mon
         text = " ".join(rng.choices(" ".join(tiny.CORPUS).split(), k=rng.randint(20, 300)))
         tokens, message = model.tokenizer.encode(text).ids, v1.GenerateRequest(prompt=text)
         model.context_length = len(tokens) + 1
-        assert prompt.read_prompt(message, model) == (tokens, None)
+        assert prompt.read_prompt(message, model)[:2] == (tokens, None)
         model.context_length -= 1
         with pytest.raises(InvalidRequest, match=f"the limit is {len(tokens) - 1} tokens"):
             prompt.read_prompt(message, model)

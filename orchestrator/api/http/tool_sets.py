@@ -1,13 +1,13 @@
 """A body's tools, in any dialect."""
 
 import functools
-from typing import Any
 
 from pydantic import Field, RootModel
+from pydantic_core import to_json
 
 from orchestrator.api.http.body import Body
 from specserve import v1
-from specserve.options import build_request
+from specserve.options import SharedTools
 from specserve.protocol import limits
 
 
@@ -17,11 +17,10 @@ class ToolSet[T: Body](RootModel[list[T]]):
     root: list[T] = Field(max_length=limits.MAX_TOOLS, fail_fast=True)
 
     @functools.cached_property
-    def as_json(self) -> list[dict[str, Any]]:
-        return self.model_dump()
+    def as_json(self) -> bytes:
+        return to_json(self.model_dump(), ensure_ascii=True)
 
     @functools.cached_property
-    def messages(self) -> list[v1.Tool]:
+    def messages(self) -> SharedTools:
         names = v1.Tool.DESCRIPTOR.fields_by_name
-        tools = [{name: getattr(tool, name) for name in names} for tool in self.root]
-        return [*build_request(tools=tools).tools]
+        return SharedTools([{name: getattr(tool, name) for name in names} for tool in self.root])

@@ -2,9 +2,11 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
+
+from pydantic_core import from_json
 
 from orchestrator.api.http.blocks import Block, BlockReply
 from orchestrator.api.http.dialect import Json
@@ -23,8 +25,9 @@ _NAMES = MappingProxyType(
 
 
 class ResponseReply(BlockReply):
-    def __init__(self, first: v1.GenerateResponse, settings: Json) -> None:
+    def __init__(self, first: v1.GenerateResponse, settings: Json, tools: bytes) -> None:
         super().__init__(first)
+        self._tools = tools  # as JSON, since a stream repeats them three times
         self._id, self._sequence = secrets.token_hex(12), -1
         self._place: Json = {}  # of the open block, in each of its events
         self._envelope: Json = settings | {
@@ -38,6 +41,9 @@ class ResponseReply(BlockReply):
             "store": False,
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
         }
+
+    def whole(self, responses: Sequence[v1.GenerateResponse]) -> Json:
+        return super().whole(responses) | {"tools": from_json(self._tools)}
 
     def summary(self) -> Json:
         usage, is_cut = self.last.usage, self.last.finish_reason == "length"
@@ -55,7 +61,7 @@ class ResponseReply(BlockReply):
         }
 
     def opening(self) -> list[bytes]:
-        return [self._event(name, response=self._envelope) for name in ("created", "in_progress")]
+        return [self._state(name, self._envelope) for name in ("created", "in_progress")]
 
     def opened(self, block: Block) -> Iterator[bytes]:
         item = self._item(block) | {"status": "in_progress"}
@@ -83,12 +89,16 @@ class ResponseReply(BlockReply):
 
     def ending(self) -> list[bytes]:
         response = self.summary()
-        return [self._event(response["status"], response=response)]
+        return [self._state(response["status"], response)]
 
     def failure(self, error: Exception) -> list[bytes]:
         reason = {"code": "server_error", "message": describe(error)[1]["error"]["message"]}
         response = self._envelope | {"status": "failed", "error": reason}
-        return [self._event("failed", response=response)]
+        return [self._state("failed", response)]
+
+    def _state(self, kind: str, response: Json) -> bytes:
+        data = self._event(kind, response={"tools": None} | response)
+        return data.replace(b"null", self._tools, 1)
 
     def _event(self, kind: str, /, **fields: Any) -> bytes:
         self._sequence += 1

@@ -138,7 +138,7 @@ class ResponseBody(Generation):
         settings = self.model_dump(include=names, by_alias=True)
         if self.text.format.type != "json_schema":
             settings["text"] = {"format": {"type": self.text.format.type}}
-        return ResponseReply(first, settings | {"tools": self.tools.as_json if self.tools else []})
+        return ResponseReply(first, settings, self.tools.as_json if self.tools else b"[]")
 
     def _messages(self) -> list[dict[str, Any]]:
         """An assistant's thinking, text and calls are items of their own, but one turn."""
