@@ -19,9 +19,9 @@ def build(settings: ModelSettings, registry: CollectorRegistry) -> ReplicaServic
         from draft_service.proposers.lookup import LookupProposer
 
         return DraftService(LookupProposer(), settings.session_ttl, registry)
-    from draft_service.proposers.model import ModelProposer  # lookup needs no torch
+    from draft_service.proposers import kinds  # lookup needs no torch
 
-    return DraftService(ModelProposer(settings, found, registry), settings.session_ttl, registry)
+    return DraftService(kinds.load(settings, found, registry), settings.session_ttl, registry)
 
 
 async def run(settings: ModelSettings, listening: Listening) -> None:

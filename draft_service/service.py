@@ -1,5 +1,6 @@
 """ProposeBatch, and Propose for one session."""
 
+import asyncio
 import math
 
 import numpy as np
@@ -25,6 +26,7 @@ class DraftService(BatchService):
         trial.pending.proposal.CopyFrom(v1.Proposal(tokens=[0], parents=[proposals.ROOT]))
         self.warm_up(trial)
         growth.refresh(self.tables, np.int64(0))
+        growth.graft(self.tables, 0, np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
 
     ProposeBatch = BatchService.exchange
 
@@ -36,6 +38,9 @@ class DraftService(BatchService):
         values = [*prices.nodes[:], prices.millisecond]
         require(
             min(values) >= 0 and sum(values) < math.inf, "prices must be finite, and not negative"
+        )
+        require(
+            all(each.entry < len(gammas) for each in request.states), "states must have entries"
         )
         if request.HasField("pending"):
             require(len(gammas) == 1, "pending needs a batch of one")
@@ -79,6 +84,10 @@ class DraftService(BatchService):
             branches=response.branches,
         )
 
+    async def Introduce(self, request: v1.IntroduceRequest, caller: bytes) -> v1.IntroduceResponse:
+        name = await asyncio.to_thread(self.proposer.introduce, request.tokenizer)
+        return v1.IntroduceResponse(tokenizer_id=name)
+
     async def Info(self, request: v1.ModelInfoRequest, caller: bytes) -> v1.ModelInfoResponse:
         return self.proposer.info(request)
 
@@ -100,11 +109,10 @@ class DraftService(BatchService):
         out.probabilities.extend(chances.tolist())
         if survey(self.sessions.records, slots)[1]:
             is_coupled = self.sessions.records["is_coupled"][slots]
-            drawn_from = (
-                np.split(proposals.certain(tokens), sizes.cumsum()[:-1])
-                if q is None
-                else q[call.entries]
-            )
+            drawn_from = np.split(proposals.certain(tokens), sizes.cumsum()[:-1])
+            if q is not None:
+                for entry in q["q"][call.entries, :1, 0].nonzero()[0].tolist():
+                    drawn_from[entry] = q[call.entries.start + entry]
             entries = zip(drawn_from, counts, is_coupled.tolist(), strict=True)
             out.distributions.extend(b"" if none else own[:n].tobytes() for own, n, none in entries)
         job.report(call, response.outcome)

@@ -77,8 +77,9 @@ class Orchestrator:
         """Be ready while a request can be served. Raises SetupError if that can never be."""
         while True:
             self.fleet.report_refusals()
+            is_paired = self.fleet.pair()
             has_target = any(target.is_in_service for target in self.fleet.targets.replicas)
-            if (is_ready := has_target and not self._awaits_draft()) != self.is_ready:
+            if (is_ready := has_target and not self._awaits_draft(is_paired)) != self.is_ready:
                 self.is_ready = is_ready
                 await self.server.set_ready(is_ready)
                 self._announce()
@@ -101,10 +102,10 @@ class Orchestrator:
         self._trace.close()
         await asyncio.to_thread(self.service.tracer.close)
 
-    def _awaits_draft(self) -> bool:
+    def _awaits_draft(self, is_paired: bool) -> bool:
         """Only at first, and not for long: a draft that never comes must cost only speed."""
         self._first_target_at = self._first_target_at or time.monotonic()
-        if any(draft.model or draft.refusal for draft in self.fleet.drafts.replicas):
+        if is_paired and any(draft.model or draft.refusal for draft in self.fleet.drafts.replicas):
             self._draft_wait = 0
         return time.monotonic() < self._first_target_at + self._draft_wait
 

@@ -97,7 +97,7 @@ pair = group(
         "--draft",
         "--approx_model_name",
         metavar="MODEL",
-        help=f"A model, lookup or none. Default: {DEFAULT_DRAFT}, or with --target, lookup.",
+        help=f"A model, head, lookup or none. Default: {DEFAULT_DRAFT}, or with --target, lookup.",
     ),
     serving,
     flag("--draft-revision", help="The draft's --revision."),

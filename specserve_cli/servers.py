@@ -34,7 +34,9 @@ def target(**given: Any) -> None:
 
 
 @click.command()
-@flag("--model", required=True, help="As for a target, or lookup.")
+@flag("--model", required=True, help="As for a target; an EAGLE-3 or DFlash head; or lookup.")
+@flag("--target", metavar="MODEL", help="For a head, its target. Default: the one that it names.")
+@flag("--target-revision", help="The target's --revision.")
 @flags.group(
     flags.revision,
     flags.quantization,
@@ -44,7 +46,7 @@ def target(**given: Any) -> None:
     flags.service_token,
 )
 def draft(**given: Any) -> None:
-    """Serve draft tokens, from a small model or by lookup in the text."""
+    """Serve draft tokens, from a small model, a head, or by lookup in the text."""
     _quieten_libraries()
     from draft_service.main import run
 

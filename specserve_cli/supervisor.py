@@ -78,6 +78,8 @@ class Supervisor:
         draft = shared | {
             "model": flags.chosen_draft(given),
             "revision": given["draft_revision"],
+            "target": target["model"],
+            "target_revision": given["revision"],
             "host": self.socket("draft"),
             "device": given["draft_device"] or given["device"].split(",")[0],
         }

@@ -8,7 +8,6 @@ from prometheus_client import CollectorRegistry
 
 from specserve import v1
 from specserve.engine.checkpoint import Checkpoint
-from specserve.engine.engine import Engine
 from specserve.engine.job import Job
 from specserve.engine.queue_times import QueueTimes
 from specserve.engine.records import survey
@@ -20,6 +19,7 @@ from specserve.errors import Overflow, SetupError
 from specserve.protocol import proposals, verdicts
 from specserve.protocol.decoding import COUPLED
 from specserve.protocol.logprobs import LOGPROBS
+from target_service.hidden_states import TappedEngine
 
 _OVERFLOW = (
     "the model's logits for this text are not finite; "
@@ -31,7 +31,7 @@ class TargetService(BatchService):
     def __init__(
         self, settings: ModelSettings, found: Future[Checkpoint], registry: CollectorRegistry
     ) -> None:
-        self.engine = Engine(settings, found, as_draft=False, registry=registry)
+        self.engine = TappedEngine(settings, found, as_draft=False, registry=registry)
         super().__init__(self.engine, "target", settings.session_ttl, registry)
         self._queue_times = QueueTimes(self.sessions, registry)
         trial = v1.VerifyBatchRequest(batch=trial_batch("google"))
@@ -50,6 +50,7 @@ class TargetService(BatchService):
         if request.fingerprint not in ("", self.engine.loaded.fingerprint):
             raise SetupError(f"this target has version {self.engine.loaded.fingerprint}")
         proposals.check_shape(request.proposals, len(request.batch.sessions))
+        self.engine.check(request)
 
     def serve(self, job: Job) -> list[v1.VerifyBatchResponse]:
         engine, records = self.engine, self.sessions.records
@@ -66,7 +67,11 @@ class TargetService(BatchService):
         if job.deferred or job.failures:
             is_computed = np.repeat(job.slots >= 0, positions)
             q = q if q is None else q[is_computed]
-        return self._respond(job, positions, engine.run(job, spans, 1, q), is_computed)
+        with engine.tapping(job) as states:
+            responses = self._respond(job, positions, engine.run(job, spans, 1, q), is_computed)
+        if states:
+            engine.add_states(job, states, responses)
+        return responses
 
     async def Verify(self, request: v1.VerifyRequest, caller: bytes) -> v1.VerifyResponse:
         rule = request.decoding.rule or COUPLED

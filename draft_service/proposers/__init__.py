@@ -9,6 +9,7 @@ from draft_service.trees.tables import Tables
 from specserve import v1
 from specserve.engine.batcher import Backend
 from specserve.engine.job import Job
+from specserve.errors import InvalidRequest
 
 
 @dataclass
@@ -32,7 +33,11 @@ class Proposer(Backend, Protocol):
     ) -> np.ndarray | None:
         """Add candidates. Returns the DISTRIBUTION of p/q chains, by entry and depth.
 
-        With none, each token counts as certain.
+        Where there is none, or it is empty, each token counts as certain.
         """
+
+    def introduce(self, tokenizer: bytes) -> bytes:
+        """As in `v1.IntroduceRequest` and its response. Any thread may call it."""
+        raise InvalidRequest("this draft cannot translate")
 
     def info(self, request: v1.ModelInfoRequest) -> v1.ModelInfoResponse: ...

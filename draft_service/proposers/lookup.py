@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from draft_service.proposers import Budget
+from draft_service.proposers import Budget, Proposer
 from draft_service.trees import growth
 from draft_service.trees.tables import Tables
 from specserve import v1
@@ -16,7 +16,7 @@ from specserve.engine.settings import LOOKUP
 _CONTEXT_LENGTH = 2**20
 
 
-class LookupProposer:
+class LookupProposer(Proposer):
     jobs_in_flight = 1
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from draft_service.proposers import Budget
+from draft_service.proposers import Budget, Proposer
 from draft_service.proposers.step_costs import StepCosts
 from draft_service.trees import branches, growth, selection
 from draft_service.trees.tables import Tables
@@ -22,7 +22,7 @@ from specserve.protocol.limits import MAX_SUPPORT, MAX_TREE_NODES
 from specserve.protocol.proposals import DISTRIBUTION
 
 
-class ModelProposer(Engine):
+class ModelProposer(Engine, Proposer):
     def __init__(
         self, settings: ModelSettings, found: Future[Checkpoint], registry: CollectorRegistry
     ) -> None:
@@ -34,12 +34,11 @@ class ModelProposer(Engine):
     ) -> np.ndarray | None:
         records, slots = tables.records, job.slots
         growth.begin(tables, slots, gammas, True)
-        plans, has_q, samples_q = survey(records, slots)
-        q = np.zeros((job.size, gammas.max()), DISTRIBUTION) if has_q else None
-        count, room = MAX_SUPPORT if samples_q else CANDIDATES if plans else 1, gammas
+        (plans, count, q), room = needs(records, slots, gammas), gammas
         if plans:
             is_tree = records["is_planned"][slots] & records["is_coupled"][slots]
             room = np.where(is_tree, MAX_TREE_NODES, gammas)
+        if plans and not tables.shared[0]["is_serial"]:
             self._choose(job, tables, budgets)  # what lookup expects can join the first step
             selection.commit(tables, slots)
         spans = self.schedule(job, room, (records["nodes"][slots] + 1) * (gammas > 0))
@@ -66,7 +65,7 @@ class ModelProposer(Engine):
 
     def _step(self, job: Job, tables: Tables, spans: Spans, count: int) -> Samples | None:
         passes, started = len(job.passes), time.perf_counter()
-        if samples := self.run(job, spans, count):
+        if samples := self._sample(job, tables, spans, count):
             growth.expand(tables, job.slots[spans.entries], spans.outputs, *samples[:3])
             reports = [report for _, report in job.passes[passes:]]
             if not any(report.prefill_rows for report in reports):
@@ -74,6 +73,9 @@ class ModelProposer(Engine):
                 ms = (time.perf_counter() - started) * 1000
                 self.costs.observe(sum(report.rows for report in reports), ms)
         return samples
+
+    def _sample(self, job: Job, tables: Tables, spans: Spans, count: int) -> Samples | None:
+        return self.run(job, spans, count)
 
     def _choose(self, job: Job, tables: Tables, budgets: list[Budget]) -> bool:
         """Mark the next step's candidates, and say whether it is worth its time."""
@@ -89,6 +91,15 @@ class ModelProposer(Engine):
             rows, price = rows + wanted, price + millisecond
             gain += np.inf if budget.drafts_ahead and wanted else worth
         return rows > 0 and gain > price * costs.ms(rows)
+
+
+def needs(
+    records: np.ndarray, slots: np.ndarray, gammas: np.ndarray
+) -> tuple[bool, int, np.ndarray | None]:
+    """Whether any session is planned, how many tokens to rank, and room for the p/q chains' q."""
+    plans, has_q, samples_q = survey(records, slots)
+    q = np.zeros((len(slots), gammas.max()), DISTRIBUTION) if has_q else None
+    return plans, MAX_SUPPORT if samples_q else CANDIDATES if plans else 1, q
 
 
 def _keep_distributions(q: np.ndarray, records: np.ndarray, spans: Spans, samples: Samples) -> None:

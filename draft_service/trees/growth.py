@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from draft_service.trees.calibration import chance, learn, note
+from draft_service.trees.memory import recall
 from draft_service.trees.suffix_index import LONGEST_MATCH, continuations, index
 from draft_service.trees.tables import CAPACITY, NONE, UNEXPANDED
 from specserve.engine.compiling import compiled, helper
 from specserve.protocol.limits import MAX_SUPPORT
 from specserve.protocol.proposals import ROOT
 
-_WORTH_A_LOOKUP = 0.06
+_WORTH_A_LOOKUP, _WORTH_A_ROW = 0.06, 0.03
 _FAR_BEHIND = 0.005  # of the weight of the model's best token: too little for a candidate
 _MOST_CHILDREN = 8  # from the model
 
@@ -57,9 +58,10 @@ def _look_up(t: Any, slot: int, at: int) -> int:
         else:
             ending[size], position = tokens[position - 1], position - 1
         size += 1
-    count: int = continuations(
-        tokens, t.heads[slot], t.links[slot], ending[:size], t.shared[0].found
-    )
+    found, last, scope = t.shared[0].found, t.shared[0].remembered, t.rounds[slot].scope
+    count: int = continuations(tokens, t.heads[slot], t.links[slot], ending[:size], found)
+    if t.records[slot].is_planned:  # a fixed gamma's rounds must depend on its request alone
+        count = recall(t.memory, last, scope, ending[:size], found, count)
     return count
 
 
@@ -177,34 +179,85 @@ def begin(t: Any, slots: Any, gammas: Any, has_model: bool) -> None:
         _refresh(t, slot, no_tokens, no_scores)
 
 
+@helper
+def _ranked(scores: Any) -> int:
+    count = 0
+    while count < min(_MOST_CHILDREN, len(scores)) and scores[count] > -np.inf:
+        count += 1
+    return count
+
+
+@helper
+def _take_row(t: Any, slot: int, at: int, best: Any, scores: Any, q: Any) -> None:
+    """One row of the model's samples, for what follows a candidate."""
+    session, state, tree = t.records[slot], t.rounds[slot], t.candidates[slot]
+    if session.is_planned:
+        _add_children(t, slot, at, best, scores, _ranked(scores))
+    elif best[0] < session.vocab_size:  # a fixed chain has nothing to weigh
+        tree[_child(state, tree, at, best[0])].given_parent = t.shared[0].first_choice
+    if state.is_chain:
+        # Under p/q, whether a token is sent must not depend on which one was drawn.
+        is_sent = scores[0] > -np.inf
+        for place in range(0 if session.is_coupled else len(q)):
+            is_sent &= (place < MAX_SUPPORT - 1 and best[place] < session.vocab_size) or q[
+                place
+            ] == 0
+        _lengthen(state, tree, best[0] if is_sent else NONE, True)
+
+
 @compiled
 def expand(t: Any, slots: Any, outputs: Any, best: Any, scores: Any, q: Any) -> None:
     """Take in the model's samples after each session's last `outputs` nodes."""
-    row = 0
+    end = 0
     for entry, slot in enumerate(slots):
-        first, row = row, row + outputs[entry]
+        end += outputs[entry]
+        if slot < 0:
+            continue
+        for row in range(end - outputs[entry], end):
+            node = t.records[slot].nodes - (end - row)
+            at = 0 if node == ROOT else t.rounds[slot].candidates[node]
+            _take_row(t, slot, at, best[row], scores[row], q[row])
+        _refresh(t, slot, best[0], scores[0])
+
+
+@compiled
+def spread(t: Any, slots: Any, outputs: Any, best: Any, scores: Any, q: Any, bars: Any) -> None:
+    """The same for samples by depth, each of which may follow any candidate of the depth before.
+
+    A planned chain goes on while its next token has a better chance than `bars[entry]`.
+    """
+    end = 0
+    for entry, slot in enumerate(slots):
+        first, end, at = end, end + outputs[entry], 0
         if slot < 0:
             continue
         session, state, tree = t.records[slot], t.rounds[slot], t.candidates[slot]
-        for at_row in range(first, row):
-            node, ranked = session.nodes - (row - at_row), 0
-            while ranked < min(_MOST_CHILDREN, best.shape[1]) and scores[at_row, ranked] > -np.inf:
-                ranked += 1
-            at = 0 if node == ROOT else state.candidates[node]
-            if session.is_planned:
-                _add_children(t, slot, at, best[at_row], scores[at_row], ranked)
-            elif best[at_row, 0] < session.vocab_size:  # a fixed chain has nothing to weigh
-                tree[_child(state, tree, at, best[at_row, 0])].given_parent = t.shared[
-                    0
-                ].first_choice
-        if state.is_chain and row > first:
-            # Under p/q, whether a token is sent must not depend on which one was drawn.
-            is_sent = scores[first, 0] > -np.inf
-            for place in range(0 if session.is_coupled else q.shape[1]):
-                fits = place < MAX_SUPPORT - 1 and best[first, place] < session.vocab_size
-                is_sent &= fits or q[first, place] == 0
-            _lengthen(state, tree, best[first, 0] if is_sent else NONE, True)
+        while NONE < at < state.count:
+            each, row = tree[at], first + tree[at].depth
+            each.chance = tree[each.parent].chance * each.given_parent if at else 1
+            hope = each.chance * t.shared[0].first_choice
+            if state.is_chain:
+                is_worth = not (at and session.is_planned) or hope > bars[entry]
+            else:
+                is_worth = hope > _WORTH_A_ROW and state.count < CAPACITY - 2 * _MOST_CHILDREN
+            if is_worth and row < end and can_extend(session, state, each):
+                _take_row(t, slot, at, best[row], scores[row], q[row])
+            elif state.is_chain:
+                break
+            at = state.tip if state.is_chain else at + 1
         _refresh(t, slot, best[0], scores[0])
+
+
+@compiled
+def graft(t: Any, slot: int, tokens: Any, parents: Any, chances: Any) -> None:
+    """Make these a session's only candidates. A parent is 0 for the root, or its index plus 1."""
+    state, tree = t.rounds[slot], t.candidates[slot]
+    _clear(tree[0], 0, NONE, 0)
+    state.count, tree[0].chance = 1, 1
+    for at in range(min(len(tokens), CAPACITY - 1)):
+        new = tree[_child(state, tree, parents[at], tokens[at])]
+        new.chance, new.is_drawn = chances[at], not t.records[slot].is_planned
+        new.given_parent = new.chance / tree[new.parent].chance
 
 
 @compiled

@@ -62,6 +62,8 @@ def _want(t: Any, slot: int, needed: float, counts: Any) -> None:
     most, first = min(MAX_WIDTH, MAX_TREE_NODES - session.nodes), t.shared[0].first_choice
     for at in range(1, state.count):
         each = tree[at]
+        if t.shared[0].is_serial and tree[each.parent].node == UNEXPANDED:
+            continue
         if each.node == UNEXPANDED and each.chance > needed and can_extend(session, state, each):
             place, state.wanted_count = state.wanted_count, min(most, state.wanted_count + 1)
             while place and tree[state.wanted[place - 1]].chance < each.chance:

@@ -34,6 +34,15 @@ def index(tokens: Any, start: int, end: int, heads: Any, links: Any) -> None:
 
 
 @helper
+def note_match(found: Any, count: int, token: int, match: int) -> int:
+    place = 0
+    while place < count and found[place, 0] != token:
+        place += 1
+    found[place, 0], found[place, 1] = token, max(match, found[place, 1] if place < count else 0)
+    return max(count, place + 1)
+
+
+@helper
 def continuations(tokens: Any, heads: Any, links: Any, ending: Any, found: Any) -> int:
     """Fill `found` with tokens that have followed `ending` (last token first), and return how many.
 
@@ -52,11 +61,6 @@ def continuations(tokens: Any, heads: Any, links: Any, ending: Any, found: Any) 
             while match < longest and tokens[position - 1 - match] == ending[match]:
                 match += 1
             if match >= size:
-                place, wanted = 0, wanted - 1
-                while place < count and found[place, 0] != tokens[position]:
-                    place += 1
-                if place == count:
-                    found[place, 0], found[place, 1], count = tokens[position], 0, count + 1
-                found[place, 1] = max(found[place, 1], match)
+                count, wanted = note_match(found, count, tokens[position], match), wanted - 1
             position = links[2 * position + size - 1]
     return count

@@ -4,11 +4,15 @@ Candidates form a tree, whose root stands for the session's last token. One is *
 model has computed what may follow it.
 """
 
+import functools
+import hashlib
+import secrets
 from typing import NamedTuple
 
 import numpy as np
 
-from draft_service.trees import calibration, suffix_index
+from draft_service.trees import calibration, memory, suffix_index
+from specserve import v1
 from specserve.engine.rows import Rows
 from specserve.engine.sessions import Sessions
 from specserve.protocol.limits import MAX_SESSIONS, MAX_TREE_NODES
@@ -35,6 +39,7 @@ CANDIDATE = np.dtype(
 ROUND = np.dtype(
     [
         *((name, "i8") for name in ("epoch", "length", "count", "gamma", "wanted_count")),
+        ("scope", "u8"),  # the key to its part of the memory
         ("tip", "i8"),  # a chain's last candidate
         ("is_chain", "?"),
         ("wanted", "i2", MAX_WIDTH),  # for the next step to expand
@@ -46,9 +51,12 @@ SHARED = np.dtype(
     [
         ("weights", "f8", len(calibration.WEIGHTS)),
         ("first_choice", "f8"),
+        ("remembered", "i8"),  # tokens, ever
+        ("is_serial", "?"),  # the model cannot expand a node in the same step as its parent
         ("ending", "i8", suffix_index.LONGEST_MATCH),  # scratch, as is the next
-        ("found", "i8", (suffix_index.MOST_MATCHES, 2)),
-    ]
+        ("found", "i8", (suffix_index.MOST_MATCHES + memory.MOST_RECALLED, 2)),
+    ],
+    align=True,
 )
 
 
@@ -60,13 +68,14 @@ class Tables(NamedTuple):
     heads: np.ndarray
     links: np.ndarray
     shared: np.ndarray
+    memory: np.ndarray
 
 
 def open_tables(sessions: Sessions) -> Tables:
     links, shared = Rows(2 * sessions.context_length, np.int32), np.zeros(1, SHARED)
     sessions.on_release.append(links.forget)
     shared["weights"], shared["first_choice"] = calibration.WEIGHTS, calibration.FIRST_CHOICE
-    return Tables(
+    tables = Tables(
         records=sessions.records,
         tokens=sessions.tokens,
         rounds=np.zeros(MAX_SESSIONS, ROUND),
@@ -74,4 +83,23 @@ def open_tables(sessions: Sessions) -> Tables:
         heads=Rows(suffix_index.BUCKETS, np.int32).array,
         links=links.array,
         shared=shared,
+        memory=np.zeros(memory.TOKENS, memory.PLACE),
     )
+    sessions.on_open.append(functools.partial(_give_key, tables, secrets.token_bytes(16)))
+    sessions.on_release.insert(0, functools.partial(_remember, tables))  # while it has its tokens
+    return tables
+
+
+def _give_key(tables: Tables, secret: bytes, slot: int, opening: v1.Opening) -> None:
+    digest = hashlib.blake2b(opening.cache_scope, digest_size=8, key=secret).digest()
+    tables.rounds["scope"][slot] = int.from_bytes(digest)
+
+
+def _remember(tables: Tables, slot: int) -> None:
+    """The output, and enough of the prompt to find its start by."""
+    record, state, shared = tables.records[slot], tables.rounds[slot], tables.shared[0]
+    if state["epoch"] == record["epoch"] and record["length"] > record["prompt_length"]:
+        start = max(0, record["prompt_length"] - suffix_index.LONGEST_MATCH)
+        tokens = tables.tokens[slot, start : record["length"]]
+        memory.remember(tables.memory, shared["remembered"], state["scope"], tokens)
+        shared["remembered"] += len(tokens)

@@ -1,13 +1,15 @@
 """The targets and drafts that one orchestrator uses. They may start in any order."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
+from orchestrator.fleet import pairing
 from orchestrator.fleet.catalog import Catalog, Pin
-from orchestrator.fleet.draft_model import DraftModel
+from orchestrator.fleet.draft_model import DraftModel, Kind
 from orchestrator.fleet.link import Credentials
 from orchestrator.fleet.pool import Pool
 from orchestrator.fleet.replica import Replica
@@ -32,6 +34,7 @@ class Fleet:
         self._versions: WeakValueDictionary[tuple[str, str], ServedModel] = WeakValueDictionary()
         self._admitting = asyncio.Lock()
         self._has_had_target = False
+        self._pairing: set[asyncio.Task[None]] = set()
         self.targets = Pool("Target", targets, credentials, self._admit_target)
         self.drafts = Pool("Draft", drafts, credentials, self._admit_draft)
         self.catalog = Catalog(self.targets)
@@ -61,9 +64,17 @@ class Fleet:
         return [replica for replica in self.targets.ready if replica.model is model]
 
     def drafts_for(self, model: ServedModel) -> list[Replica[DraftModel]]:
-        """Lookup is for models with nothing better, since a draft model looks up too."""
-        fitting = [r for r in self.drafts.ready if r.model and not r.model.misfit(model)]
-        return [replica for replica in fitting if replica.info.model != "lookup"] or fitting
+        """Those of the best kind that fit it."""
+        kinds = {r: r.model.fit(model).kind for r in self.drafts.ready if r.model}
+        best = max(kinds.values(), default=Kind.UNFIT)
+        return [replica for replica, kind in kinds.items() if kind == best != Kind.UNFIT]
+
+    def pair(self) -> bool:
+        """Prepare drafts and targets for each other, before a request needs that. True if done."""
+        for draft, model in itertools.product(self.drafts.ready, self.catalog.in_service()):
+            self._pairing |= {*pairing.start(draft, model, self.targets_for(model))}
+        self._pairing = {task for task in self._pairing if not task.done()}
+        return not self._pairing
 
     def report_refusals(self) -> None:
         """Log each replica that is kept out. If that is every target, ever, the setup is wrong."""
@@ -76,8 +87,9 @@ class Fleet:
                 replica.complain(replica.refusal)
         models = self.catalog.in_service()
         for draft in self.drafts.ready:
-            if draft.model and models and all(map(draft.model.misfit, models)):
-                draft.complain(f"{draft} is not used: {draft.model.misfit(models[0])}")
+            reasons = [draft.model.fit(model).refusal for model in models if draft.model]
+            if reasons and all(reasons):
+                draft.complain(f"{draft} is not used: {reasons[0]}")
 
     async def close(self) -> None:
         self.is_closing = True

@@ -60,6 +60,11 @@ class Link:
         info: v1.ModelInfoResponse = await self._send("Info", question, _GREETING_SECONDS)
         return info
 
+    async def introduce(self, tokenizer: bytes) -> bytes:
+        question = v1.IntroduceRequest(tokenizer=tokenizer)
+        answer = await self._send("Introduce", question, _GREETING_SECONDS, self._batch_service)
+        return bytes(answer.tokenizer_id)
+
     def new_batch(self) -> Any:
         return getattr(v1, f"{self._batch_method}Request")()
 
@@ -84,11 +89,13 @@ class Link:
         self._is_closed = True
         await self._channel.close()
 
-    async def _send(self, method: str, request: Any, timeout: float | None) -> Any:
+    async def _send(
+        self, method: str, request: Any, timeout: float | None, service: str = ""
+    ) -> Any:
         response_type = getattr(v1, f"{'ModelInfo' if method == 'Info' else method}Response")
         try:
             with self._translated():
-                rpc = self._channel.unary_unary(f"/{self._service}/{method}")
+                rpc = self._channel.unary_unary(f"/{service or self._service}/{method}")
                 data = request.SerializeToString()
                 return response_type.FromString(
                     await rpc(data, timeout=timeout, metadata=self._metadata)

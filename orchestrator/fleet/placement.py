@@ -49,6 +49,6 @@ async def probe_draft(draft: Replica[Any]) -> None:
             v1.ProposeBatchRequest(gammas=[0]),
         )
         with contextlib.closing(session), contextlib.suppress(SpecserveError):
-            sessions.fill(request.batch, [session])
+            sessions.fill(request, [session])
             await sessions.send(draft, request, [session], PROPOSE_SECONDS)
             return

@@ -43,6 +43,7 @@ class Replica[M]:
         self.releases: list[int] = []  # that the next batch takes along
         self.failures = 0  # in a row
         self.prefixes = RecentPrefixes()
+        self.tapped: set[int] = set()  # layers that this target has been asked for the inputs of
         self._is_connected = self._is_serving = False
         self._rests_until = 0.0
         self._complaints: set[str] = set()
@@ -135,6 +136,7 @@ class Replica[M]:
         self.info = v1.ModelInfoResponse.FromString(info.SerializeToString())  # which frees it
         self.model, self.refusal, self._is_connected = model, "", True
         self._complaints.clear()
+        self.tapped.clear()
         return True
 
     def _refuse(self, reason: str) -> None:

@@ -20,6 +20,7 @@ class ServedModel:
                 raise SetupError(f"its Info leaves out {field}")
         self.name, self.fingerprint = info.model, info.fingerprint
         self.vocab_size = info.vocab_size
+        self.hidden_size, self.layer_count = info.hidden_size, info.layer_count
         self.context_length = info.context_length  # of its roomiest replica: see `Catalog`
         self.eos_tokens = list(info.eos_token_ids)
         self.default_sampling = v1.Sampling.FromString(info.default_sampling.SerializeToString())

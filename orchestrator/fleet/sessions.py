@@ -11,6 +11,7 @@ from orchestrator.fleet.replica import Replica
 from specserve import v1
 from specserve.errors import NotFound, SpecserveError, from_number
 from specserve.protocol import limits
+from specserve.protocol.hidden_states import StateLog
 
 _BATCH_BYTES = limits.MAX_REQUEST_BYTES // 2
 _RELEASE_DELAY_SECONDS = 0.002  # in which the next batch may take it along
@@ -26,6 +27,8 @@ class Session:
         "replica",
         "sent",
         "skipped",
+        "states",
+        "tokenizer_id",
         "tokens",
     )
 
@@ -37,6 +40,8 @@ class Session:
         self.sent = 0  # of those tokens, that the replica is believed to have
         self.skipped = 0  # leading ones that it is not sent
         self.has_new_opening = False
+        self.states: StateLog | None = None  # that go with the tokens, to a head
+        self.tokenizer_id = b""  # for a draft that translates
         replica.load += 1
 
     @property
@@ -67,24 +72,30 @@ class Answer(NamedTuple):
     prefill_ms: float
 
 
-def fill(batch: v1.Batch, sessions: Sequence[Session], entry_bytes: int = 0) -> int:
+def fill(request: Any, sessions: Sequence[Session], entry_bytes: int = 0) -> int:
     """Add as many leading sessions as a message holds, at least one, and return how many."""
     keeps: list[int] = []
     counts: list[int] = []
     tokens: list[int] = []
-    room = _BATCH_BYTES
+    batch, room = request.batch, _BATCH_BYTES
     for session in sessions:
         start = session.sent or session.skipped
         new = session.tokens[start:]
+        if log := session.states:  # a long prompt's take several messages
+            first, rows = log.read(start, len(session.tokens), _BATCH_BYTES)
+            del new[max(0, first - start) + len(rows) // log.row_bytes :]
+            room -= len(rows)
         opens = not session.sent or session.has_new_opening
         room -= 4 * len(new) + entry_bytes + (session.opening.ByteSize() if opens else 0)
         if room < 0 and keeps:
             break
+        if log and rows:
+            request.states.add(entry=len(keeps), start=first - session.skipped, rows=rows)
         if opens:
             batch.openings.append(session.opening)
             opening, session.has_new_opening = batch.openings[-1], False
             opening.entry, opening.skipped = len(keeps), session.skipped
-            decoding = opening.decoding
+            opening.tokenizer_id, decoding = session.tokenizer_id, opening.decoding
             decoding.prompt_length -= min(session.skipped, decoding.prompt_length)
             decoding.constraint_start -= min(session.skipped, decoding.constraint_start)
         keeps.append(start - session.skipped)

@@ -14,11 +14,12 @@ from orchestrator.speculation.planner import Drafted, Plan, Planner
 from orchestrator.speculation.stream import Stream
 from orchestrator.speculation.surroundings import Surroundings
 from specserve import v1
-from specserve.errors import InvalidRequest, NotFound, SpecserveError
+from specserve.errors import InvalidRequest, NotFound, SetupError, SpecserveError
 from specserve.protocol import limits, proposals
 from specserve.protocol.decoding import COUPLED
 from specserve.protocol.proposals import Proposal
 
+SHORT_PREFILL = 64  # tokens, that the draft computes within a round; more take calls of their own
 _FULL_DRAFT_SECONDS = 2.0  # of plain decoding, before a draft that had no room is asked again
 _SECONDS_PER_TOKEN = 0.01  # of a prefill, for a draft that cannot answer until it is done
 
@@ -108,6 +109,9 @@ class DraftCalls:
             timer.cancel()
             left = {*range(len(request.gammas), len(streams))}  # the message was full
             left.update(answer.response.outcome.deferred if answer else ())
+            if answer:  # hidden states may have filled it
+                held = enumerate(stream.draft for stream in streams)
+                left.update(e for e, s in held if s and s.sent and s.unsent > SHORT_PREFILL)
             streams = _keep_prefilling(streams, [entry in left for entry in range(len(streams))])
 
     async def _call(
@@ -120,7 +124,7 @@ class DraftCalls:
     ) -> sessions.Answer | None:
         held = [stream.draft for stream in streams if stream.draft]
         streams[:] = [stream for stream in streams if stream.draft]  # a client may have gone
-        count = sessions.fill(request.batch, held)
+        count = sessions.fill(request, held)
         request.gammas.extend([0] * count if is_prefill else [*map(_gamma, streams[:count])])
         try:
             answer = await sessions.send(replica, request, held, timeout)
@@ -152,7 +156,10 @@ def _set_back(stream: Stream, error: SpecserveError | None) -> None:
     if isinstance(error, InvalidRequest) and str(error).startswith("proposal"):
         complain(stream, error)
         return
+    if isinstance(error, SetupError) and stream.draft and stream.draft.model:
+        stream.draft.model.forget_targets()
     pause = math.inf if isinstance(error, InvalidRequest) else _FULL_DRAFT_SECONDS
+    stream.wants_states = False
     stream.no_draft_until = max(stream.no_draft_until, time.monotonic() + pause)
     stream.leave_draft()
 

@@ -8,7 +8,7 @@ from orchestrator.fleet import placement, sessions
 from orchestrator.fleet.pool import choose
 from orchestrator.fleet.replica import Replica
 from orchestrator.fleet.served_model import ServedModel
-from orchestrator.speculation.draft_calls import DraftCalls
+from orchestrator.speculation.draft_calls import SHORT_PREFILL, DraftCalls
 from orchestrator.speculation.planner import Drafted, Plan, Planner
 from orchestrator.speculation.stream import Stream
 from orchestrator.speculation.surroundings import Surroundings
@@ -17,7 +17,6 @@ from specserve.protocol import proposals
 from specserve.protocol.decoding import COUPLED
 from specserve.protocol.proposals import NO_PROPOSAL
 
-_SHORT_PREFILL = 64  # tokens, that the draft computes within a round; more take calls of their own
 _FEW_TOKENS = 16
 _TURN_SECONDS = 0.5  # that a target waits for a prefill on its own processors, before a round
 _AHEAD_SHARE = 0.85  # of the time until the verdict, that the draft may spend on the next round
@@ -49,7 +48,9 @@ class Drafter:
         rows = len(streams) + sum([stream.request.gamma or 0 for stream in fixed])
         certain = sum([max(0, s.certain_length - len(s.tokens)) for s in planned])
         plan = self._planner.plan(drafted, rows, certain) if planned else None
-        wanting = await self._catch_up(fixed + await self._admit(planned, plan, drafted), drafted)
+        is_worth_states = bool(plan) or self._planner.may_speculate(drafted.load)
+        fixed, ready = _with_states(fixed, True), _with_states(planned, is_worth_states)
+        wanting = await self._catch_up(fixed + await self._admit(ready, plan, drafted), drafted)
         if wanting:
             await self._calls.propose(wanting, plan, drafted)
         drafted.waited_ms = (time.perf_counter() - started) * 1000
@@ -82,7 +83,7 @@ class Drafter:
                 if not (able := [draft for draft in drafts if placement.fits(draft, length)]):
                     continue
                 replica = choose(able, stream.tokens, stream.opening.cache_scope)
-                stream.draft = sessions.Session(replica, stream.opening, stream.tokens)
+                stream.join_draft(replica, self._model)
             (planned if stream.request.gamma is None else fixed).append(stream)
         if drafting := fixed or planned:
             self.can_overlap = self._has_own_hardware(drafting[0])
@@ -133,7 +134,7 @@ class Drafter:
     async def _catch_up(self, streams: list[Stream], drafted: Drafted) -> list[Stream]:
         """Start the long prefills, and return the streams that need none."""
         for stream in streams:
-            if stream.draft and stream.draft.unsent > _SHORT_PREFILL and not stream.draft_task:
+            if stream.draft and stream.draft.unsent > SHORT_PREFILL and not stream.draft_task:
                 self._calls.prefill_later(stream)
         for task, first in self._calls.start_prefills():
             if self._shares_hardware(first):
@@ -171,9 +172,10 @@ class Drafter:
 
     def _is_idle(self, stream: Stream) -> bool:
         """Whether its draft could work on the next round at no cost to anyone."""
-        is_alone = stream.draft is not None and stream.draft.replica.load == 1
+        held = stream.draft  # the next round's states or text would be unknown to some
+        is_alone = held and held.replica.load == 1 and not (held.states or held.tokenizer_id)
         is_coupled = stream.request.decoding.rule == COUPLED
-        return is_alone and is_coupled and self._has_own_hardware(stream)
+        return bool(is_alone) and is_coupled and self._has_own_hardware(stream)
 
     def _shares_hardware(self, stream: Stream) -> bool:
         return _hardware(stream) == self._target.info.hardware_id != ""
@@ -185,6 +187,12 @@ class Drafter:
         return not self._shares_hardware(stream)
 
 
+def _with_states(streams: list[Stream], wants_more: bool) -> list[Stream]:
+    for stream in streams:
+        stream.wants_states = wants_more
+    return [stream for stream in streams if stream.can_be_drafted]
+
+
 def _is_current(stream: Stream) -> bool:
     """The draft has its text, or is computing it in the background, or lacks only a few tokens."""
     if stream.drafted_to == len(stream.tokens) or stream.draft_task:
@@ -193,7 +201,7 @@ def _is_current(stream: Stream) -> bool:
 
 
 def _is_near(session: sessions.Session) -> bool:
-    return session.sent > 0 and session.unsent <= _SHORT_PREFILL
+    return session.sent > 0 and session.unsent <= SHORT_PREFILL
 
 
 def _hardware(stream: Stream) -> str:

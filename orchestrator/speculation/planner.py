@@ -111,6 +111,10 @@ class Planner:
         record = self._records.get(load.bit_length())
         return record is None or record.speedup > 1
 
+    def may_speculate(self, load: int) -> bool:
+        """Whether hidden states are worth their transfer. A few requests' cost next to nothing."""
+        return load <= _FEW or self.is_hopeful(load)
+
     def plan(self, drafted: Drafted, rows: int, certain_tokens: int) -> Plan | None:
         """None for plain decoding. The batch will go on for at least `certain_tokens` in all."""
         load, costs, drafted.rows = drafted.load, self.costs, rows + self._others

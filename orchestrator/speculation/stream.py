@@ -6,15 +6,18 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from orchestrator.fleet.draft_model import DraftModel
+from orchestrator.fleet.replica import Replica
+from orchestrator.fleet.served_model import ServedModel
 from orchestrator.fleet.sessions import Session
 from orchestrator.request import Request
-from orchestrator.speculation import rules
 from orchestrator.speculation.prediction import Prediction
 from orchestrator.speculation.verdict import Verdict
 from orchestrator.text.echo import Echo
 from orchestrator.text.output import Output
 from specserve import v1
-from specserve.protocol import noise
+from specserve.protocol import rules
+from specserve.protocol.hidden_states import StateLog
 from specserve.protocol.limits import MAX_TREE_NODES
 from specserve.protocol.proposals import Proposal, given_chain
 
@@ -44,6 +47,8 @@ class Stream:
         self.ahead_from = 0  # the length of the text that drafting ahead started from
         self.awaits_draft = False
         self.drafted_to = 0  # the length of the text after its last speculative round
+        self.states: StateLog | None = None  # for a head
+        self.wants_states = False  # of this round
         self.no_draft_until = math.inf if request.gamma == 0 else 0.0
 
         self._unread: deque[v1.GenerateResponse | Exception] = deque()
@@ -69,10 +74,14 @@ class Stream:
         """Even while the prompt is being scored, with all of it."""
         return max(len(self.tokens), len(self.request.prompt))
 
+    @property
+    def can_be_drafted(self) -> bool:
+        """A head must wait for the hidden state that the last token was drawn from."""
+        return self.states is None or self.states.end >= len(self.tokens)
+
     def draw(self, node: int) -> float:
         """The r that the p/q rules test this round's node with."""
-        key = noise.key(self.request.decoding.seed, len(self.tokens), noise.Stream.TEST)
-        return noise.uniform(key, node)
+        return rules.draw(self.request.decoding.seed, len(self.tokens), node)
 
     def advance(self, tokens: list[int]) -> None:
         if self.drafted_to == len(self.tokens):
@@ -135,12 +144,24 @@ class Stream:
             if reason:
                 self.put(reason)
 
+    def join_draft(self, replica: Replica[DraftModel], target: ServedModel) -> None:
+        """A head that takes over from another is sent the states that were kept."""
+        assert replica.model
+        self.draft = session = Session(replica, self.opening, self.tokens)
+        session.tokenizer_id, layers = (
+            replica.model.fit(target).tokenizer_id,
+            replica.info.hidden_layers,
+        )
+        if not (self.states and self.states.layers == tuple(layers)):
+            self.states = StateLog(tuple(layers), target.hidden_size) if layers else None
+        session.states = self.states
+
     def leave_draft(self) -> None:
         if self.draft:
             self.draft.close()
             self.draft, self.drafted_to = None, 0
 
     def close(self) -> None:
-        self.no_draft_until = math.inf
+        self.no_draft_until, self.states = math.inf, None
         self.leave_target()
         self.leave_draft()

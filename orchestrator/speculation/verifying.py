@@ -16,6 +16,7 @@ from specserve.protocol.proposals import NO_PROPOSAL
 _VERIFY_SECONDS = 900.0
 _REST_SECONDS = 0.5  # after a failure
 _MOST_RESENDS = 3
+_STATE_BYTES = 2**29  # of hidden states that the requests of one target keep, in equal shares
 
 
 class Moved(Exception):
@@ -43,9 +44,10 @@ class Verifier:
         held = [stream.target for stream in streams if stream.target]
         given = [stream.proposal or NO_PROPOSAL for stream in streams]
         widest = max([len(proposal.distributions) for proposal in given])
-        count = sessions.fill(request.batch, held, entry_bytes=widest + 8 * limits.MAX_TREE_NODES)
+        count = sessions.fill(request, held, entry_bytes=widest + 8 * limits.MAX_TREE_NODES)
         del streams[count:], given[count:]
         proposals.pack(given, request.proposals)
+        _ask_for_states(streams, request)
         try:
             answer = await sessions.send(self._target, request, held, _VERIFY_SECONDS)
         except SpecserveError as error:
@@ -54,6 +56,9 @@ class Verifier:
         self._around.trace.call(self._target, answer, count)
 
         response, each, start = answer.response, [], 0
+        for states in response.states:
+            if log := streams[states.entry].states:
+                log.add(states.start, states.rows, _STATE_BYTES // max(1, self._target.load))
         corrections, acceptance = response.corrections[:], response.acceptance[:]
         overflows, logprobs = response.overflows[:], response.logprobs[:] or [b""] * count
         columns = zip(streams, given, response.cached_tokens[:], logprobs, strict=True)
@@ -102,3 +107,10 @@ class Verifier:
         for stream in streams:
             stream.resends = 0
             stream.leave_target(Moved(error))
+
+
+def _ask_for_states(streams: list[Stream], request: v1.VerifyBatchRequest) -> None:
+    wanting = [(e, s.states.layers) for e, s in enumerate(streams) if s.states and s.wants_states]
+    if wanting:
+        request.hidden_layers.extend(layers := wanting[0][1])
+        request.state_entries.extend(entry for entry, own in wanting if own == layers)

@@ -19,7 +19,9 @@ _END_OF_TEXT = "\ufdd2\ufdef"  # of a message that is to be continued
 _Json = dict[str, Any]
 
 
-def render(message: v1.GenerateRequest, model: ServedModel, given: ToolList) -> tuple[Tokenizer, str]:
+def render(
+    message: v1.GenerateRequest, model: ServedModel, given: ToolList
+) -> tuple[Tokenizer, str]:
     """The prompt, and the tokenizer that must read it."""
     tools, has_marks = given.for_template if are_shown(given, message, model) else ([], False)
     variables = _effort(message.reasoning_effort) | read_variables(message.chat_template_kwargs)

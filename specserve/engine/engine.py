@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 import numpy as np
@@ -16,7 +16,8 @@ from specserve.engine.cache import sizing
 from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.devices import for_each_rank, open_device
 from specserve.engine.job import Job
-from specserve.engine.loader import explained, load
+from specserve.engine.kernels.step import Shape
+from specserve.engine.loader import LoadedModel, explained, load
 from specserve.engine.parallel.crew import Crew
 from specserve.engine.runner import Runner
 from specserve.engine.sampling.sampler import Sampler, Samples
@@ -41,7 +42,7 @@ class Engine:
         self.ops = ops = open_device(own.device, own.threads)
         with explained(settings.model), contextlib.ExitStack() as unless_loaded:
             self.crew = crew = unless_loaded.enter_context(Crew(each, found))
-            self.loaded = loaded = load(settings, ops, as_draft, found, crew.ranks)
+            self.loaded = loaded = self._load(settings, as_draft, found)
             # From here on the kernels have the cores. torch's idle threads would spin on them.
             torch.set_num_threads(1)
             sizes = sizing.plan(loaded.model, ops, settings.cache_bytes)
@@ -123,7 +124,18 @@ class Engine:
             cache_tokens=pool.count * pool.page_size,
             hardware_id=self.ops.hardware_id,
             default_sampling=loaded.default_sampling,
+            hidden_size=loaded.model.taps.hidden_size,
+            layer_count=loaded.model.taps.layer_count,
         )
+
+    def _load(
+        self, settings: ModelSettings, as_draft: bool, found: Future[Checkpoint]
+    ) -> LoadedModel:
+        return load(settings, self.ops, as_draft, found, self.crew.ranks)
+
+    def _prepare(self, job: Job, shape: Shape, spans: Spans) -> Callable[[], object]:
+        """A function that makes one pass."""
+        return self.runner.prepare(shape, *spans[1:])
 
     def _run(self, job: Job, spans: Spans, count: int, q: np.ndarray | None) -> Samples | None:
         """All passes are queued before the first is waited for."""
@@ -132,7 +144,7 @@ class Engine:
         while rest:
             size, prefill, shape = runner.fit(rest.rows, rest.outputs)
             part, rest = rest.split(size)
-            forward = runner.prepare(shape, *part[1:])
+            forward = self._prepare(job, shape, part)
             began, start = time.perf_counter(), ops.mark()
             forward()
             computed = ops.mark()

@@ -50,6 +50,11 @@ class Executor:
     def move(self, tier: str, pairs: np.ndarray) -> None:
         self._storage.move(tier, pairs)
 
+    def tap(self, layers: list[int]) -> None:
+        """From now on, passes keep the inputs of these layers. All must be recorded again."""
+        self.model.taps.choose(self.ops, layers)
+        self._recording.cache_clear()
+
     def _record(self, shape: Shape) -> Callable[[], None]:
         self._upload(self.steps.padding(shape))  # recording may run it
         steps = {device: self.steps.views(shape, own) for device, own in self._buffers.items()}

@@ -38,10 +38,14 @@ class Runner:
         step = self.executor.steps.write(shape, *tables, slots, rows, outputs)
         return self.executor.prepare(shape, step)
 
-    def warm_up(self) -> None:
-        """Record every shape that is slow to record, and compile what moves slots."""
+    def record_shapes(self) -> None:
+        """All that are too slow to record when they come."""
         for shape in (*self.ops.shapes, *self.ops.usual_shapes):
             self.executor.record(self.ops.pad(shape))
+
+    def warm_up(self) -> None:
+        """It also compiles what moves slots, so the cache must be empty."""
+        self.record_shapes()
         for tier in (FULL, WINDOW, STATE):
             self.executor.move(tier, np.array([[0], [1]]))
 

@@ -23,6 +23,8 @@ class ModelSettings:
     cache_gb: float | None = None
     session_ttl: float = SESSION_TTL_SECONDS
     tensor_parallel_size: int | None = None
+    target: str | None = None  # of a head
+    target_revision: str | None = None
 
     @property
     def cache_bytes(self) -> int | None:

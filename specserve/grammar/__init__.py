@@ -48,7 +48,7 @@ class Grammars:
 
     def _spell(self, text: bytes) -> list[int]:
         tokens = self._tokens(text)
-        require(self._tokens.join(tokens) == text, f"constraint: {_NO_TOKEN}")
+        require(self._tokens.speller.join(tokens) == text, f"constraint: {_NO_TOKEN}")
         return tokens
 
     def _compile(self, constraint: bytes) -> LLMatcher:

@@ -28,7 +28,7 @@ class Batch(_message.Message):
     def __init__(self, id: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., openings: _Optional[_Iterable[_Union[Opening, _Mapping]]] = ..., sessions: _Optional[_Iterable[int]] = ..., keeps: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Opening(_message.Message):
-    __slots__ = ("entry", "decoding", "cache_scope", "tenant", "request_id", "logprobs", "vocab_size", "is_planned", "skipped", "priority", "traceparent")
+    __slots__ = ("entry", "decoding", "cache_scope", "tenant", "request_id", "logprobs", "vocab_size", "is_planned", "skipped", "priority", "traceparent", "tokenizer_id")
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     DECODING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class Opening(_message.Message):
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_ID_FIELD_NUMBER: _ClassVar[int]
     entry: int
     decoding: _common_pb2.Decoding
     cache_scope: bytes
@@ -51,7 +52,30 @@ class Opening(_message.Message):
     skipped: int
     priority: int
     traceparent: str
-    def __init__(self, entry: _Optional[int] = ..., decoding: _Optional[_Union[_common_pb2.Decoding, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., tenant: _Optional[bytes] = ..., request_id: _Optional[str] = ..., logprobs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., is_planned: _Optional[bool] = ..., skipped: _Optional[int] = ..., priority: _Optional[int] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    tokenizer_id: bytes
+    def __init__(self, entry: _Optional[int] = ..., decoding: _Optional[_Union[_common_pb2.Decoding, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., tenant: _Optional[bytes] = ..., request_id: _Optional[str] = ..., logprobs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., is_planned: _Optional[bool] = ..., skipped: _Optional[int] = ..., priority: _Optional[int] = ..., traceparent: _Optional[str] = ..., tokenizer_id: _Optional[bytes] = ...) -> None: ...
+
+class IntroduceRequest(_message.Message):
+    __slots__ = ("tokenizer",)
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    tokenizer: bytes
+    def __init__(self, tokenizer: _Optional[bytes] = ...) -> None: ...
+
+class IntroduceResponse(_message.Message):
+    __slots__ = ("tokenizer_id",)
+    TOKENIZER_ID_FIELD_NUMBER: _ClassVar[int]
+    tokenizer_id: bytes
+    def __init__(self, tokenizer_id: _Optional[bytes] = ...) -> None: ...
+
+class HiddenStates(_message.Message):
+    __slots__ = ("entry", "start", "rows")
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    entry: int
+    start: int
+    rows: bytes
+    def __init__(self, entry: _Optional[int] = ..., start: _Optional[int] = ..., rows: _Optional[bytes] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("id", "deferred", "failures", "total_ms", "passes")
@@ -92,18 +116,20 @@ class Proposals(_message.Message):
     def __init__(self, sizes: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., parents: _Optional[_Iterable[int]] = ..., probabilities: _Optional[_Iterable[float]] = ..., distributions: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ProposeBatchRequest(_message.Message):
-    __slots__ = ("batch", "gammas", "prices", "budget_ms", "pending")
+    __slots__ = ("batch", "gammas", "prices", "budget_ms", "pending", "states")
     BATCH_FIELD_NUMBER: _ClassVar[int]
     GAMMAS_FIELD_NUMBER: _ClassVar[int]
     PRICES_FIELD_NUMBER: _ClassVar[int]
     BUDGET_MS_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
     batch: Batch
     gammas: _containers.RepeatedScalarFieldContainer[int]
     prices: _draft_pb2.Prices
     budget_ms: float
     pending: _draft_pb2.Pending
-    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., gammas: _Optional[_Iterable[int]] = ..., prices: _Optional[_Union[_draft_pb2.Prices, _Mapping]] = ..., budget_ms: _Optional[float] = ..., pending: _Optional[_Union[_draft_pb2.Pending, _Mapping]] = ...) -> None: ...
+    states: _containers.RepeatedCompositeFieldContainer[HiddenStates]
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., gammas: _Optional[_Iterable[int]] = ..., prices: _Optional[_Union[_draft_pb2.Prices, _Mapping]] = ..., budget_ms: _Optional[float] = ..., pending: _Optional[_Union[_draft_pb2.Pending, _Mapping]] = ..., states: _Optional[_Iterable[_Union[HiddenStates, _Mapping]]] = ...) -> None: ...
 
 class ProposeBatchResponse(_message.Message):
     __slots__ = ("outcome", "proposals", "branches")
@@ -116,27 +142,33 @@ class ProposeBatchResponse(_message.Message):
     def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ..., proposals: _Optional[_Union[Proposals, _Mapping]] = ..., branches: _Optional[_Iterable[_Union[_draft_pb2.Branch, _Mapping]]] = ...) -> None: ...
 
 class VerifyBatchRequest(_message.Message):
-    __slots__ = ("batch", "proposals", "fingerprint")
+    __slots__ = ("batch", "proposals", "fingerprint", "hidden_layers", "state_entries")
     BATCH_FIELD_NUMBER: _ClassVar[int]
     PROPOSALS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    STATE_ENTRIES_FIELD_NUMBER: _ClassVar[int]
     batch: Batch
     proposals: Proposals
     fingerprint: str
-    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., proposals: _Optional[_Union[Proposals, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+    hidden_layers: _containers.RepeatedScalarFieldContainer[int]
+    state_entries: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., proposals: _Optional[_Union[Proposals, _Mapping]] = ..., fingerprint: _Optional[str] = ..., hidden_layers: _Optional[_Iterable[int]] = ..., state_entries: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class VerifyBatchResponse(_message.Message):
-    __slots__ = ("outcome", "corrections", "acceptance", "overflows", "cached_tokens", "logprobs")
+    __slots__ = ("outcome", "corrections", "acceptance", "overflows", "cached_tokens", "logprobs", "states")
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     CORRECTIONS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTANCE_FIELD_NUMBER: _ClassVar[int]
     OVERFLOWS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
     outcome: Outcome
     corrections: _containers.RepeatedScalarFieldContainer[int]
     acceptance: _containers.RepeatedScalarFieldContainer[float]
     overflows: _containers.RepeatedScalarFieldContainer[int]
     cached_tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ..., corrections: _Optional[_Iterable[int]] = ..., acceptance: _Optional[_Iterable[float]] = ..., overflows: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    states: _containers.RepeatedCompositeFieldContainer[HiddenStates]
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ..., corrections: _Optional[_Iterable[int]] = ..., acceptance: _Optional[_Iterable[float]] = ..., overflows: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[bytes]] = ..., states: _Optional[_Iterable[_Union[HiddenStates, _Mapping]]] = ...) -> None: ...

@@ -41,6 +41,11 @@ class BatchDraftStub:
                 request_serializer=specserve_dot_v1_dot_batch__pb2.ProposeBatchRequest.SerializeToString,
                 response_deserializer=specserve_dot_v1_dot_batch__pb2.ProposeBatchResponse.FromString,
                 _registered_method=True)
+        self.Introduce = channel.unary_unary(
+                '/specserve.v1.BatchDraft/Introduce',
+                request_serializer=specserve_dot_v1_dot_batch__pb2.IntroduceRequest.SerializeToString,
+                response_deserializer=specserve_dot_v1_dot_batch__pb2.IntroduceResponse.FromString,
+                _registered_method=True)
 
 
 class BatchDraftServicer:
@@ -55,6 +60,13 @@ class BatchDraftServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Introduce(self, request, context):
+        """Prepare to draft for a target that has another tokenizer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BatchDraftServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -62,6 +74,11 @@ def add_BatchDraftServicer_to_server(servicer, server):
                     servicer.ProposeBatch,
                     request_deserializer=specserve_dot_v1_dot_batch__pb2.ProposeBatchRequest.FromString,
                     response_serializer=specserve_dot_v1_dot_batch__pb2.ProposeBatchResponse.SerializeToString,
+            ),
+            'Introduce': grpc.unary_unary_rpc_method_handler(
+                    servicer.Introduce,
+                    request_deserializer=specserve_dot_v1_dot_batch__pb2.IntroduceRequest.FromString,
+                    response_serializer=specserve_dot_v1_dot_batch__pb2.IntroduceResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -93,6 +110,33 @@ class BatchDraft:
             '/specserve.v1.BatchDraft/ProposeBatch',
             specserve_dot_v1_dot_batch__pb2.ProposeBatchRequest.SerializeToString,
             specserve_dot_v1_dot_batch__pb2.ProposeBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Introduce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specserve.v1.BatchDraft/Introduce',
+            specserve_dot_v1_dot_batch__pb2.IntroduceRequest.SerializeToString,
+            specserve_dot_v1_dot_batch__pb2.IntroduceResponse.FromString,
             options,
             channel_credentials,
             insecure,

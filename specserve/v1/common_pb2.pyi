@@ -160,7 +160,7 @@ class ModelInfoRequest(_message.Message):
     def __init__(self, include_tokenizer: _Optional[bool] = ...) -> None: ...
 
 class ModelInfoResponse(_message.Message):
-    __slots__ = ("model", "fingerprint", "vocab_size", "context_length", "eos_token_ids", "tokenizer", "device", "dtype", "sessions", "cache_tokens_used", "cache_tokens", "hardware_id", "default_sampling")
+    __slots__ = ("model", "fingerprint", "vocab_size", "context_length", "eos_token_ids", "tokenizer", "device", "dtype", "sessions", "cache_tokens_used", "cache_tokens", "hardware_id", "default_sampling", "hidden_size", "layer_count", "hidden_layers")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +174,9 @@ class ModelInfoResponse(_message.Message):
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HARDWARE_ID_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_LAYERS_FIELD_NUMBER: _ClassVar[int]
     model: str
     fingerprint: str
     vocab_size: int
@@ -187,7 +190,10 @@ class ModelInfoResponse(_message.Message):
     cache_tokens: int
     hardware_id: str
     default_sampling: Sampling
-    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer: _Optional[_Union[Tokenizer, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., sessions: _Optional[int] = ..., cache_tokens_used: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., hardware_id: _Optional[str] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    hidden_size: int
+    layer_count: int
+    hidden_layers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., tokenizer: _Optional[_Union[Tokenizer, _Mapping]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., sessions: _Optional[int] = ..., cache_tokens_used: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., hardware_id: _Optional[str] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., hidden_size: _Optional[int] = ..., layer_count: _Optional[int] = ..., hidden_layers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Tokenizer(_message.Message):
     __slots__ = ("json", "chat_template", "special_tokens")

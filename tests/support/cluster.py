@@ -68,6 +68,7 @@ class Cluster(contextlib.AsyncExitStack):
             await until(
                 lambda: front.is_ready and len(fleet.targets.ready + fleet.drafts.ready) == count
             )
+            await until(fleet.pair)
         return await self.client(front.server.address)
 
     async def client(self, address, **options):

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import draft_service.main
-from orchestrator.speculation import rules
 from specserve import v1
+from specserve.protocol import rules
 from specserve.protocol.decoding import RULES
 from tests.support import tiny
 

@@ -12,6 +12,8 @@ TAPS = 4  # of a recurrent layer's convolution
 
 @dataclass(frozen=True, eq=False)
 class Attention:
+    """With no `heads`, it only stores keys and values."""
+
     layer: int  # whose keys and values it reads
     device: torch.device
     heads: int
@@ -27,6 +29,8 @@ class Attention:
     head_norms: Tensor | None = None
     eps: float = 0.0
     is_shared: bool = False  # its input has only queries: `layer` has stored the rest
+    skips_blanks: bool = False  # a key that is not finite is hidden, and does not fail the row
+    looks_ahead: bool = False  # a row sees all the rows of its block
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,8 +26,9 @@ class SelfAttention:
         window: int | None,
         head_norms: Sequence[Norm] = (),
         shares: "SelfAttention | None" = None,
+        **traits: Any,
     ) -> None:
-        """One that `shares` another's keys and values has none of its own."""
+        """One that `shares` another's keys and values has none. `traits` go into its spec."""
         dim, query, output = module.head_dim, take(module.q_proj), take(module.o_proj)
         count = output.weight.shape[1] // dim
         heads = build.ranks.heads(count, "attention")
@@ -58,6 +59,7 @@ class SelfAttention:
             head_norms=torch.stack([each.weight for each in head_norms]) if head_norms else None,
             eps=head_norms[0].eps if head_norms else 0.0,
             is_shared=bool(shares),
+            **traits,
         )
         if not shares:
             build.attention.append(self.spec)

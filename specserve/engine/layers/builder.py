@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from specserve.engine.kernels.ops import Ops
 from specserve.engine.kernels.specs import Attention, Recurrence
 from specserve.engine.layers.linear import Linear, pack, take
+from specserve.engine.layers.taps import Taps
 from specserve.engine.parallel.ranks import Ranks
 from specserve.engine.weights.quantised import Quantised, Scales
 
@@ -25,6 +26,7 @@ class Builder:
     # Each layer notes here what it wants cached.
     attention: list[Attention] = field(default_factory=list)
     recurrences: list[Recurrence] = field(default_factory=list)
+    taps: Taps = field(default_factory=Taps)
     _angles: dict[Any, Tensor] = field(default_factory=dict)
 
     def beside(self, module: Any) -> "Builder":

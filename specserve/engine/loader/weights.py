@@ -67,7 +67,7 @@ class Weights:
         )
         build = Builder(ops, ranks, ops.device, ops.activation_dtype(dtype), self._length, progress)
         network = (self._family or general.General)(build, source)
-        sizes = (dtype, self.vocab_size, self._length, self._as_draft)
+        sizes = (dtype, self.vocab_size, self._length, self._as_draft, build.taps)
         model = Model(network, ranks, build.attention, build.recurrences, *sizes)
         if isinstance(network, general.General) and not self._as_draft:  # its errors cost only time
             trial.compare(network, model, ops, is_rounded=is_packed or dtype != torch.float32)

@@ -1,7 +1,7 @@
 """Runs a transformers model on the engine's ops and paged cache."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from specserve.engine.cache.storage import Storage
 from specserve.engine.kernels.specs import Attention, Recurrence
 from specserve.engine.kernels.step import Step
+from specserve.engine.layers.taps import Taps
 from specserve.engine.parallel.ranks import Ranks
 
 
@@ -35,3 +36,4 @@ class Model:
     vocab_size: int  # of the output layer
     context_length: int
     is_draft: bool = False
+    taps: Taps = field(default_factory=Taps)

@@ -36,13 +36,15 @@ class Decoder:
         if build.ranks.is_first:
             self._embeddings, self._head = build.ends(source.model.embed_tokens, source.lm_head)
         layers = [(first, entry)]
-        for layer in build.progress(source.model.layers):
+        for index, layer in enumerate(build.progress(source.model.layers)):
             own = build.beside(layer)
-            layers.append((own.device, describe(own, layer)))
+            layers.append((own.device, [partial(build.taps.copy, index), *describe(own, layer)]))
         self._stages = [
             (device, [part for _, parts in run for part in parts])
             for device, run in groupby([*layers, (first, [])], lambda pair: pair[0])
         ]
+        if len(self._stages) == 1:
+            build.taps.hidden_size, build.taps.layer_count = self._width, len(layers) - 1
         last = self._stages[-1][1]
         self._tail = [last.pop() for _ in range(min(rowwise_parts, len(last)))][::-1]
         self._memory: dict[torch.device, dict[Any, Tensor]] = {d: {} for d, _ in self._stages}

@@ -90,6 +90,10 @@ class _Leader(Executor):
         self._tell("move", tier, pairs)
         super().move(tier, pairs)
 
+    def tap(self, layers: list[int]) -> None:
+        self._tell("tap", layers)
+        super().tap(layers)
+
 
 def _or_exit(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
     """After a pass that only one rank gave up, the next would add up sums of two passes."""

@@ -34,7 +34,8 @@ from specserve.engine.kernels.step import (
 )
 
 ATTEND = arguments(
-    f"{LAYOUT} qkv stride heads rows row_count blocks pages window slopes sinks out",
+    f"{LAYOUT} qkv stride heads rows row_count blocks pages window slopes sinks out "
+    "skips_blanks looks_ahead",
     "scale soft_cap",
 )
 
@@ -76,12 +77,17 @@ def _scale(x: Any, factor: Any, out: Any) -> None:
 
 
 @kernel
-def _bias_and_mask(a: Any, scores: Any, start: int, row: Any, head: int) -> None:
+def _bias_and_mask(a: Any, scores: Any, start: int, end: int, row: Any, head: int) -> None:
     """`scores` belong to the slots from `start` on."""
     if a.soft_cap:
         soft_cap(scores, a.soft_cap)
 
     position, prefix, ancestors = row[POSITION], row[PREFIX], row[ANCESTORS]
+    if a.looks_ahead:
+        prefix, ancestors = end, 0
+    if a.skips_blanks:
+        for i in range(len(scores)):
+            scores[i] = scores[i] if scores[i] == scores[i] else -np.inf
     oldest = position - a.window + 1 if a.window else 0
     slope = floats(a.slopes, a.heads)[head] if a.slopes else np.float32(0)
     if a.slopes:
@@ -117,6 +123,7 @@ def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scrat
     group, kind, scale = a.heads // a.kv_heads, a.element_type, np.float32(a.scale)
 
     end = block[END] - (block[FIRST_ROW] + block[ROW_COUNT] - 1 - (first + count - 1) // group)
+    end = block[END] if a.looks_ahead else end
     first_page = max(0, rows[first // group, PREFIX] - a.window) // PANEL if a.window else 0
     page_count = (end + PANEL - 1) // PANEL - first_page
     pages = integers(a.pages + (block[TABLE] + first_page) * 8, page_count)
@@ -143,7 +150,7 @@ def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scrat
     for query in range(count):
         row, member = divmod(first + query, group)
         weights, head = scores[query, : page_count * PANEL], kv_head * group + member
-        _bias_and_mask(a, weights, start, rows[row], head)
+        _bias_and_mask(a, weights, start, end, rows[row], head)
         sink = floats(a.sinks, a.heads)[head] if a.sinks else np.float32(-np.inf)
         factors[query] = _exponentiate(weights, sink)
 

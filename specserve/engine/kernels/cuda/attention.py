@@ -45,6 +45,8 @@ def attend(
     PADDED: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    SKIPS_BLANKS: tl.constexpr,
+    LOOKS_AHEAD: tl.constexpr,
     PAGE: tl.constexpr,
     KEYS: tl.constexpr,  # divides PAGE
     QUERIES: tl.constexpr,
@@ -74,6 +76,8 @@ def attend(
     if WINDOW > 0:  # earlier pages may have gone to another sequence
         oldest = tl.maximum(seen_by_all - WINDOW, 0) // KEYS
         first_run += (oldest + SPLITS - 1 - split) // SPLITS * SPLITS
+    if LOOKS_AHEAD:
+        prefix, ancestors = prefix * 0 + end, ancestors * 0
     peak = tl.full([QUERIES], _HIDDEN, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     sums = tl.zeros([QUERIES, PADDED], tl.float32)
@@ -98,6 +102,8 @@ def attend(
                 distance = tl.where(node < 0, distance, _count_bits(lineage) - 1)
         if WINDOW > 0:
             is_seen &= distance < WINDOW
+        if SKIPS_BLANKS:
+            is_seen &= scores == scores
         if slopes is not None:
             scores -= tl.load(slopes + head)[:, None] * distance
         scores = tl.where(is_seen, scores, _HIDDEN)

@@ -97,6 +97,8 @@ class Launches:
             NORMS=0 if spec.head_norms is None else len(spec.head_norms),
             num_warps=1,
         )
+        if not spec.heads:
+            return
 
         splits, parts = sizes.splits(rows), sizes.most_parts(self.max_rows) * spec.heads
         sums = self._scratch("sums", qkv, parts * spec.head_dim)
@@ -112,6 +114,8 @@ class Launches:
             KV_HEADS=spec.kv_heads,
             WINDOW=spec.window,
             SOFT_CAP=spec.soft_cap,
+            SKIPS_BLANKS=spec.skips_blanks,
+            LOOKS_AHEAD=spec.looks_ahead,
             PAGE=self.page_size,
             KEYS=run,
             QUERIES=queries,

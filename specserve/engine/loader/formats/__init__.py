@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
+import torch
 from safetensors.torch import load_file
 
 from specserve.engine.checkpoint import Checkpoint
@@ -56,15 +57,16 @@ def separate_experts(checkpoint: Checkpoint) -> Tensors | None:
     """The tensors, if each expert is stored apart. transformers would copy them all at once."""
     if checkpoint.adapter or any(file.suffix != ".safetensors" for file in checkpoint.weights):
         return None
-    tensors = _stored(checkpoint)
+    tensors = stored(checkpoint)
     return tensors if any(".experts.0." in name for name in tensors) else None
 
 
-def _stored(checkpoint: Checkpoint) -> Tensors:
+def stored(checkpoint: Checkpoint) -> Tensors:
     tensors: Tensors = {}
     for file in checkpoint.weights:
         try:
-            tensors |= load_file(file)
+            is_pickle = file.suffix != ".safetensors"
+            tensors |= torch.load(file, "cpu", weights_only=True) if is_pickle else load_file(file)
         except Exception as error:
             raise ValueError(f"{file.name} is cut short or damaged: {error}") from None
     for old, new in _OLD_NAMES:
@@ -78,7 +80,7 @@ def _read_safetensors(checkpoint: Checkpoint, settings: dict[str, object]) -> Te
     if checkpoint.adapter:
         raise ValueError("an adapter cannot be applied to a quantised checkpoint")
     modules: dict[str, Tensors] = {}
-    for name, tensor in _stored(checkpoint).items():
+    for name, tensor in stored(checkpoint).items():
         module, _, leaf = name.rpartition(".")
         if leaf not in _UNUSED:
             modules.setdefault(module, {})[leaf] = tensor

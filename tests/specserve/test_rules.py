@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.speculation import rules
+from specserve.protocol import rules
 from specserve.protocol.proposals import ROOT, Proposal
 
 CHAIN, CORRECTIONS = Proposal([10, 11, 12], [ROOT, 0, 1]), [20, 21, 22, 23]

@@ -8,6 +8,7 @@ position after `node`: see VerifyResponse in target.proto.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from specserve.protocol import noise
 from specserve.protocol.proposals import ROOT, Proposal
 
 Uniform = Callable[[int], float]  # the r of a node, in [0, 1)
@@ -54,6 +55,11 @@ def deepmind(
 def _cut_chain(count: int, corrections: Sequence[int]) -> Outcome:
     """After a rejection comes a sample of max(0, p - q); after a whole chain, a sample of p."""
     return Outcome(list(range(count)), corrections[count])
+
+
+def draw(seed: int, length: int, node: int) -> float:
+    """The r of a node, in the round that follows `length` tokens."""
+    return noise.uniform(noise.key(seed, length, noise.Stream.TEST), node)
 
 
 def by_name(name: str) -> Callable[[Proposal, Sequence[float], Sequence[int], Uniform], Outcome]:

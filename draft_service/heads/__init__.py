@@ -1,0 +1,1 @@
+"""Heads: small networks that are trained on one target, and draft from its hidden states."""

@@ -1,0 +1,1 @@
+"""Between a draft's tokens and those of a target with another tokenizer, by way of their text."""
