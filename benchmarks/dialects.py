@@ -66,14 +66,18 @@ def main():
         tiny.save_model(folder, tokenizer=family.tokenizer, template=template)
         with systems.specserve("up", "--target", folder, "--draft", folder, "--threads", 1) as ours:
             for streams in arguments.streams:
-                times = {case: [] for case in cases}
-                for _, case in itertools.product(range(15 if streams < 8 else 5), cases):
-                    times[case].append(asyncio.run(measure(ours.http_port, *cases[case], streams)))
+                times, plain = {case: [] for case in cases}, cases["chat", arguments.tools[0]]
+                for _, case in itertools.product(range(15 if streams < 8 else 7), cases):
+                    # Side by side, since the machine's speed drifts.
+                    (_, base), (first, whole) = (
+                        asyncio.run(measure(ours.http_port, *each, streams))
+                        for each in (plain, cases[case])
+                    )
+                    times[case].append((first, whole / base))
                 medians = {
                     c: [*map(statistics.median, zip(*t, strict=True))] for c, t in times.items()
                 }
-                for (name, count), (first, whole) in medians.items():
-                    ratio = whole / medians["chat", arguments.tools[0]][1]
+                for (name, count), (first, ratio) in medians.items():
                     title = f"{streams} streams, {name}, {count} tools:"
                     print(
                         title, f"{ratio:.2f}, first token after {first * 1000:.1f} ms", flush=True

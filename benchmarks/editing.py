@@ -24,7 +24,7 @@ def main():
                 f"Rename `{name}` to `given`. Give the whole code, with its comments, and no more."
             )
             prompt, settings = chat(f"{code}\n{task}"), {"temperature": 0, "max_tokens": 300}
-            kinds = ({"gamma": 0}, {}, {"prediction": code})
+            kinds = ({"gamma": 0}, {}, {"prediction": code, "cache_prompt": False})
             runs = [ours(prompt, **settings, **options) for options in kinds]
             plain, default, predicted = (summarise([r])["decode_tokens_per_second"] for r in runs)
             usage = runs[-1].response.usage

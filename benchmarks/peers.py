@@ -31,7 +31,7 @@ def _ik(count, confidence):
     return f"-rtr --spec-type draft:n_max={count},p_min={confidence}"
 
 
-def _vllm(count, **method):
+def vllm_speculation(count, **method):
     config = json.dumps({"num_speculative_tokens": count, **method}, separators=(",", ":"))
     return f"--speculative-config {config}"
 
@@ -51,8 +51,8 @@ SPECULATIVE = {
         "-rtr --spec-type ngram-simple:n_max=7,ngram_size_n=3,ngram_size_m=7",
     ],
     "vLLM": [
-        _vllm(3, method="draft_model", model=DEFAULT_DRAFT),
-        _vllm(5, method="ngram", prompt_lookup_min=3, prompt_lookup_max=5),
+        vllm_speculation(3, method="draft_model", model=DEFAULT_DRAFT),
+        vllm_speculation(5, method="ngram", prompt_lookup_min=3, prompt_lookup_max=5),
     ],
 }
 

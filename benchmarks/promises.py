@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import systems
+from benchmarks.drafts import with_draft
 from benchmarks.peers import GREEDY, RATE, TOTAL, at_once, rates, take_turns
 from benchmarks.workload import Workload, chat, tokenizer
 from specserve_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
@@ -54,18 +56,6 @@ def useless_draft(workload):
     return paired(*([summarise([run])[RATE] for run in timed] for timed in runs.values()))
 
 
-@contextlib.contextmanager
-def new_draft_and_orchestrator(target):
-    port = systems.free_port()
-    addresses = ("--targets", target, "--drafts", f"127.0.0.1:{port}")
-    with (
-        systems.specserve_process("draft", "--model", DEFAULT_DRAFT, "--port", port),
-        systems.specserve("orchestrator", *addresses) as ours,
-    ):
-        wait_for_replicas(ours.address, targets=1, drafts=1)
-        yield ours
-
-
 def many_clients(workload):
     """Total tokens per second of a burst, at its worst: only the target knows the prompts."""
     results, options, port = {}, FULL_LENGTH | {"max_tokens": 64}, systems.free_port()
@@ -77,7 +67,7 @@ def many_clients(workload):
             prompts, totals = workload.short(clients), {"default": [], "plain": []}
             at_once(plain, prompts, clients, options)
             for turn in range(7):
-                with new_draft_and_orchestrator(f"127.0.0.1:{port}") as ours:
+                with with_draft(f"127.0.0.1:{port}", DEFAULT_DRAFT) as ours:
                     runners = [("default", ours), ("plain", plain)]
                     for name, run in runners if turn % 2 else reversed(runners):
                         totals[name].append(at_once(run, prompts, clients, options)[TOTAL])
@@ -110,9 +100,10 @@ def slow_network(workload):
                 )
             )
             addresses = ("--targets", f"127.0.0.1:{target}", "--drafts", f"127.0.0.1:{proxy}")
-            runners[f"{delay} ms"] = ours = stack.enter_context(
-                systems.specserve("orchestrator", *addresses, core=1)
-            )
+            ours = stack.enter_context(systems.specserve("orchestrator", *addresses, core=1))
+            runners[f"{delay} ms"] = functools.partial(
+                ours, cache_salt=str(delay)
+            )  # one memory each
             wait_for_replicas(ours.address, targets=1, drafts=1)
         prompts = [entry for entry in workload.reporting() if len(entry[1]) < 200]
         return {
@@ -123,9 +114,9 @@ def slow_network(workload):
 def interfaces(workload):
     with systems.specserve() as ours:
         prompts = list(enumerate(workload.short(36)))
-        runs = take_turns(
-            {"gRPC": ours, "HTTP": ours.over_http}, prompts, GREEDY | {"max_tokens": 48}
-        )
+        runners = {"gRPC": ours, "HTTP": ours.over_http}  # neither may recall the other's answer
+        runners = {name: functools.partial(run, cache_salt=name) for name, run in runners.items()}
+        runs = take_turns(runners, prompts, GREEDY | {"max_tokens": 48})
 
         # At a fixed gamma, so that both kinds of round do the same work in the models.
         runners = {"free": ours, "schema": lambda *a, **k: ours(*a, **k, json_schema=SCHEMA)}

@@ -61,6 +61,19 @@ def events(port, path, body):
                 yield json.loads(line.removeprefix(b"data: "))
 
 
+def complete(port, body):
+    """Times a streamed completion, and keeps its tokens."""
+    tokens = []
+
+    def counts():
+        for chunk in events(port, "/v1/completions", body):
+            tokens.extend(new := chunk["choices"][0]["token_ids"])
+            yield len(new)
+
+    (timed := time_stream(counts())).response.token_ids.extend(tokens)
+    return timed
+
+
 class Specserve:
     def __init__(self, address, client, http_port, child):
         self.address = address
@@ -74,8 +87,7 @@ class Specserve:
 
     def over_http(self, prompt, **options):
         body = {"prompt": prompt, "stream": True, "return_token_ids": True, **options}
-        chunks = events(self.http_port, "/v1/completions", body)
-        return time_stream(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
+        return complete(self.http_port, body)
 
 
 @contextlib.contextmanager
@@ -126,14 +138,13 @@ def vllm(program, settings, slots=1, context=2048):
     command = ["env", f"VLLM_CPU_OMP_THREADS_BIND={cores}", "VLLM_NO_USAGE_STATS=1"]
     command += [program, "serve", DEFAULT_TARGET, "--host", "127.0.0.1", "--port", port]
     command += ["--max-model-len", context, "--max-num-seqs", slots]
-    command += ["--kv-cache-memory-bytes", 2**31, *settings.split()]
+    command += ["--kv-cache-memory-bytes", 2**20 * context, *settings.split()]
     if not HAS_BF16_DOT:  # it then has no kernel for bfloat16, and never finishes warming up
         command += ["--dtype", "float32", "--max-num-batched-tokens", 512]
 
     def run(prompt, **options):
         body = {"prompt": prompt, "stream": True, "return_token_ids": True, **options}
-        chunks = events(port, "/v1/completions", body)
-        return time_stream(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
+        return complete(port, body)
 
     with process(*command, quiet=True) as child:
         wait_for_health(port, child)

@@ -34,6 +34,13 @@ class Workload:
     def reporting(self, per_category=1):
         return self._take(2, 2 + per_category)
 
+    def texts(self, per_category):
+        """The reporting questions, for a model with any tokenizer."""
+        groups = self._questions.values()
+        return [
+            t for at in range(2, 2 + per_category) for texts in groups for t in texts[at : at + 1]
+        ]
+
     def short(self, count):
         """Distinct reporting prompts, from the categories whose questions are a line or two."""
         groups = [self._questions[name][2:] for name in ("math_reasoning", "qa", "translation")]

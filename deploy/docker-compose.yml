@@ -36,6 +36,7 @@ services:
     environment:
       <<: *environment
       SPECSERVE_MODEL: ${SPECSERVE_DRAFT:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      SPECSERVE_TARGET: ${SPECSERVE_TARGET:-HuggingFaceTB/SmolLM2-1.7B-Instruct} # for a head
       HF_TOKEN: ${HF_TOKEN:-}
 
   orchestrator:

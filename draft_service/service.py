@@ -7,7 +7,7 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 
 from draft_service.proposers import Budget, Proposer
-from draft_service.trees import branches, growth, selection
+from draft_service.trees import branches, expansion, growth, selection
 from draft_service.trees.tables import open_tables
 from specserve import v1
 from specserve.engine.job import Call, Job
@@ -26,7 +26,7 @@ class DraftService(BatchService):
         trial.pending.proposal.CopyFrom(v1.Proposal(tokens=[0], parents=[proposals.ROOT]))
         self.warm_up(trial)
         growth.refresh(self.tables, np.int64(0))
-        growth.graft(self.tables, 0, np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
+        expansion.graft(self.tables, 0, np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
 
     ProposeBatch = BatchService.exchange
 

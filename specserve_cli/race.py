@@ -37,7 +37,7 @@ def race(given: dict[str, Any], compose: _Compose) -> None:
 
 def _runs(given: dict[str, Any], compose: _Compose) -> Iterator[tuple[str, Client, dict[str, Any]]]:
     with open_client(given) as client:
-        options = compose(client)
+        options = compose(client) | {"cache_prompt": False}  # or the draft would recall the answer
         warm_up: dict[str, Any] = options | {"max_tokens": _WARM_UP}
         client.generate(**warm_up)  # or the first rule would pay for it
         yield "target alone", client, options | {"gamma": 0}

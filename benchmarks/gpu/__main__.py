@@ -25,6 +25,7 @@ STAGES = {
     "verify": 90,
     "draft": 90,
     "services": 200,
+    "heads": 150,
     "families": 90,
     "ranks": 120,
     "quantised": 120,
@@ -34,6 +35,8 @@ H100_GOALS = {
     "verify_8_rows_ms": ("at_most", 6.5),
     "draft_step_ms": ("at_most", 1.2),
     "plain_tokens_per_second_64_streams": ("at_least", 5000),
+    "eagle3_round_over_plain": ("at_most", 1.35),
+    "dflash_round_over_plain": ("at_most", 1.35),
 }
 _GRACE_SECONDS = 5
 

@@ -39,6 +39,27 @@ def through_services(folder, device, _):
         yield {"round_ms_at_gamma_7": summarise(drafted)["round_ms"]}
 
 
+def with_heads(folder, device, _):
+    """A round over a plain step. The gammas are about what trained heads are worth."""
+    import torch  # which the clients' processes can do without
+
+    from benchmarks.drafts import with_draft
+    from tests.support.heads import RandomHead
+
+    target, port = str(folder / "target"), systems.free_port()
+    with systems.specserve_process("target", "--model", target, "--device", device, "--port", port):
+        for kind, gamma, options in (
+            ("eagle3", 3, {}),
+            ("dflash", 15, {"depth": 5, "block_size": 16}),
+        ):
+            head = RandomHead(folder / kind, target, kind, dtype=torch.bfloat16, **options)
+            flags = ("--target", target, "--device", device)
+            with with_draft(f"127.0.0.1:{port}", head.folder, *flags) as ours:
+                rounds = [summarise([_stream(ours.client, 0, g)])["round_ms"] for g in (gamma, 0)]
+            yield {f"{kind}_round_ms": rounds[0]}
+            yield {f"{kind}_round_over_plain": sum(rounds[0].values()) / sum(rounds[1].values())}
+
+
 def on_two_ranks(folder, device, _):
     import torch
 

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from benchmarks import families, systems
-from benchmarks.gpu.serving import CONTEXT, on_two_ranks, prompt, through_services
+from benchmarks.gpu.serving import CONTEXT, on_two_ranks, prompt, through_services, with_heads
 from benchmarks.steps import time_passes
 from specserve import v1
 from specserve.engine.devices import open_device
@@ -28,7 +28,7 @@ _LLAMA3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads
 TARGET_8B = _LLAMA3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 DRAFT_1B = _LLAMA3 | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 TOY = {"vocab_size": 2000, "hidden_size": 128, "intermediate_size": 256}
-TOY |= {"num_hidden_layers": 2, "num_attention_heads": 4}
+TOY |= {"num_hidden_layers": 8, "num_attention_heads": 4}
 
 
 def save_models(folder, device, is_toy):
@@ -124,7 +124,11 @@ def transformers_rate(folder, device, _):
 def main():
     stage, folder, device, size = sys.argv[1:]
     timings = {"models": save_models, "verify": verify, "draft": draft_step}
-    timings |= {"services": through_services, "transformers": transformers_rate}
+    timings |= {
+        "services": through_services,
+        "transformers": transformers_rate,
+        "heads": with_heads,
+    }
     timings |= {"quantised": quantised, "families": other_families, "ranks": on_two_ranks}
     with open(f"{folder}/{stage}.jsonl", "a") as findings:
         for finding in timings[stage](Path(folder), device, size == "toy"):

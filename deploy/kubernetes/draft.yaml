@@ -16,6 +16,8 @@ spec:
           env:
             - name: SPECSERVE_MODEL
               valueFrom: { configMapKeyRef: { name: draft, key: model } }
+            - name: SPECSERVE_TARGET
+              valueFrom: { configMapKeyRef: { name: draft, key: target } }
           resources:
             requests: { cpu: "2", memory: 8Gi }
             limits: { nvidia.com/gpu: 1 }

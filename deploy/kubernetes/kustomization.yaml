@@ -26,6 +26,7 @@ configMapGenerator:
   - name: draft
     literals:
       - model=HuggingFaceTB/SmolLM2-135M-Instruct
+      - target= # if that is a head, the target that it was made for
 # Write secrets.env first: see docs/deployment.md. git ignores it.
 secretGenerator:
   - { name: keys, envs: [secrets.env], options: { disableNameSuffixHash: true } }

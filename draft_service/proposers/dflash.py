@@ -8,7 +8,7 @@ from draft_service.heads.dflash import DFlash
 from draft_service.proposers import Budget
 from draft_service.proposers.head import HeadProposer
 from draft_service.proposers.model import needs
-from draft_service.trees import growth
+from draft_service.trees import expansion, growth
 from draft_service.trees.tables import Tables
 from specserve.engine.job import Job
 from specserve.engine.kernels.step import Shape
@@ -38,7 +38,7 @@ class DFlashProposer(HeadProposer):
                 budget.prices[-1] / len(budget.prices) if len(budget.prices) else 1
             )
         slots = job.slots[spans.entries]
-        growth.spread(tables, slots, spans.outputs, *samples[:3], bars[spans.entries])
+        expansion.spread(tables, slots, spans.outputs, *samples[:3], bars[spans.entries])
         if q is not None:
             entries, depth = spans.entries[spans.outputs > 0], self.head.depth
             for name, values in (("tokens", samples.tokens), ("q", samples.probabilities)):

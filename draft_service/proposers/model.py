@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from draft_service.proposers import Budget, Proposer
 from draft_service.proposers.step_costs import StepCosts
-from draft_service.trees import branches, growth, selection
+from draft_service.trees import branches, expansion, growth, selection
 from draft_service.trees.tables import Tables
 from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.engine import Engine
@@ -66,7 +66,7 @@ class ModelProposer(Engine, Proposer):
     def _step(self, job: Job, tables: Tables, spans: Spans, count: int) -> Samples | None:
         passes, started = len(job.passes), time.perf_counter()
         if samples := self._sample(job, tables, spans, count):
-            growth.expand(tables, job.slots[spans.entries], spans.outputs, *samples[:3])
+            expansion.expand(tables, job.slots[spans.entries], spans.outputs, *samples[:3])
             reports = [report for _, report in job.passes[passes:]]
             if not any(report.prefill_rows for report in reports):
                 # By the clock: a GPU's own time leaves out the host's, which the caller waits for.

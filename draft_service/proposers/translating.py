@@ -19,7 +19,7 @@ from draft_service.proposers import Budget
 from draft_service.proposers.model import ModelProposer
 from draft_service.translation.lexicon import Lexicon
 from draft_service.translation.translator import Path, Translator, likeliest_chain
-from draft_service.trees import growth
+from draft_service.trees import expansion
 from draft_service.trees.tables import Tables
 from specserve import v1
 from specserve.engine.checkpoint import Checkpoint
@@ -172,7 +172,7 @@ class TranslatingProposer(ModelProposer):
         places = {path: place for place, path in enumerate([(), *paths])}
         tokens = np.array([path[-1] for path in paths], np.int64)
         parents = np.array([places[path[:-1]] for path in paths], np.int64)
-        growth.graft(tables, twin.of, tokens, parents, np.array([*paths.values()], np.float64))
+        expansion.graft(tables, twin.of, tokens, parents, np.array([*paths.values()], np.float64))
 
     def _open(self, slot: int, opening: v1.Opening) -> None:
         if name := opening.tokenizer_id:

@@ -1,4 +1,4 @@
-"""Adds candidates, from lookup in the text and from a model's best tokens. `t` is the `Tables`."""
+"""Starts each round's tree, and gives candidates children and chances. `t` is the `Tables`."""
 
 import math
 from typing import Any
@@ -10,29 +10,27 @@ from draft_service.trees.memory import recall
 from draft_service.trees.suffix_index import LONGEST_MATCH, continuations, index
 from draft_service.trees.tables import CAPACITY, NONE, UNEXPANDED
 from specserve.engine.compiling import compiled, helper
-from specserve.protocol.limits import MAX_SUPPORT
 from specserve.protocol.proposals import ROOT
 
-_WORTH_A_LOOKUP, _WORTH_A_ROW = 0.06, 0.03
+_WORTH_A_LOOKUP = 0.06
 _FAR_BEHIND = 0.005  # of the weight of the model's best token: too little for a candidate
-_MOST_CHILDREN = 8  # from the model
 
 
 @helper
-def _child(state: Any, tree: Any, parent: int, token: int) -> int:
+def find_child(state: Any, tree: Any, parent: int, token: int) -> int:
     """Finds or adds it. NONE if there is no room."""
     at: int = tree[parent].child
     while at != NONE and tree[at].token != token:
         at = tree[at].sibling
     if at == NONE and state.count < CAPACITY:
         at, state.count = state.count, state.count + 1
-        _clear(tree[at], token, parent, tree[parent].depth + 1)
+        clear(tree[at], token, parent, tree[parent].depth + 1)
         tree[at].sibling, tree[parent].child = tree[parent].child, at
     return at
 
 
 @helper
-def _clear(new: Any, token: int, parent: int, depth: int) -> None:
+def clear(new: Any, token: int, parent: int, depth: int) -> None:
     new.token, new.parent, new.depth, new.child, new.node = token, parent, depth, NONE, UNEXPANDED
     new.is_looked_up = new.is_drawn = False
     new.given_parent, new.chance, new.pinned = 0, 0, -1
@@ -66,7 +64,7 @@ def _look_up(t: Any, slot: int, at: int) -> int:
 
 
 @helper
-def _add_children(t: Any, slot: int, at: int, best: Any, scores: Any, ranked: int) -> None:
+def add_children(t: Any, slot: int, at: int, best: Any, scores: Any, ranked: int) -> None:
     """From lookup, and from the model's `ranked` best tokens."""
     state, tree, shared = t.rounds[slot], t.candidates[slot], t.shared[0]
     found, count, longest, second, total = shared.found, _look_up(t, slot, at), 0, 0, 0.0
@@ -84,7 +82,10 @@ def _add_children(t: Any, slot: int, at: int, best: Any, scores: Any, ranked: in
                 match = found[other, 1]
                 found[other, 0] = NONE  # so that it is not taken again
         if (match or weight >= _FAR_BEHIND) and 0 <= token < t.records[slot].vocab_size:
-            child, rival = _child(state, tree, at, token), second if match == longest else longest
+            child, rival = (
+                find_child(state, tree, at, token),
+                second if match == longest else longest,
+            )
             if child != NONE:
                 note(
                     tree[child].evidence, weight / total if ranked else -1, not place, match, rival
@@ -101,7 +102,7 @@ def _add_children(t: Any, slot: int, at: int, best: Any, scores: Any, ranked: in
 
 
 @helper
-def _lengthen(state: Any, tree: Any, token: int, is_drawn: bool) -> None:
+def lengthen(state: Any, tree: Any, token: int, is_drawn: bool) -> None:
     """Go on with a chain. The other children stay, to be learnt from."""
     child, state.tip = tree[state.tip].child, NONE
     while child != NONE:
@@ -113,7 +114,7 @@ def _lengthen(state: Any, tree: Any, token: int, is_drawn: bool) -> None:
 
 
 @helper
-def _refresh(t: Any, slot: int, no_tokens: Any, no_scores: Any) -> None:
+def work_out_chances(t: Any, slot: int, no_tokens: Any, no_scores: Any) -> None:
     """Work out the chances again. Lookup extends a tree's likely candidates on the way."""
     session, state, tree, at = t.records[slot], t.rounds[slot], t.candidates[slot], 0
     while at < state.count:
@@ -123,7 +124,7 @@ def _refresh(t: Any, slot: int, no_tokens: Any, no_scores: Any) -> None:
         )
         is_new = not (state.is_chain or each.is_looked_up) and state.count < CAPACITY // 2
         if is_new and each.chance > _WORTH_A_LOOKUP and can_extend(session, state, each):
-            _add_children(t, slot, at, no_tokens, no_scores, 0)
+            add_children(t, slot, at, no_tokens, no_scores, 0)
         at += 1
 
 
@@ -144,13 +145,13 @@ def _learn(t: Any, slot: int) -> None:
 def _look_up_chain(t: Any, slot: int, no_tokens: Any, no_scores: Any) -> None:
     state, tree = t.rounds[slot], t.candidates[slot]
     while state.tip != NONE and tree[state.tip].depth < state.gamma:
-        _add_children(t, slot, state.tip, no_tokens, no_scores, 0)
+        add_children(t, slot, state.tip, no_tokens, no_scores, 0)
         token, best, child = NONE, 0.0, tree[state.tip].child
         while child != NONE:
             if tree[child].given_parent >= best:
                 token, best = tree[child].token, tree[child].given_parent
             child = tree[child].sibling
-        _lengthen(state, tree, token, not t.records[slot].is_planned)
+        lengthen(state, tree, token, not t.records[slot].is_planned)
 
 
 @compiled
@@ -168,98 +169,17 @@ def begin(t: Any, slots: Any, gammas: Any, has_model: bool) -> None:
         state.epoch, state.length, state.count, state.tip = session.epoch, session.length, 1, 0
         gammas[entry] = state.gamma = min(gammas[entry], t.tokens.shape[1] - session.length)
         state.is_chain, state.wanted_count = not (session.is_planned and session.is_coupled), 0
-        _clear(tree[0], 0, NONE, 0)
+        clear(tree[0], 0, NONE, 0)
         tree[0].node, tree[0].pinned = ROOT, 1
         for node in range(session.nodes):
             parent = 0 if session.parents[node] == ROOT else state.candidates[session.parents[node]]
-            state.candidates[node] = at = _child(state, tree, parent, session.tree[node])
+            state.candidates[node] = at = find_child(state, tree, parent, session.tree[node])
             tree[at].node = node
         if state.is_chain and not has_model:
             _look_up_chain(t, slot, no_tokens, no_scores)
-        _refresh(t, slot, no_tokens, no_scores)
-
-
-@helper
-def _ranked(scores: Any) -> int:
-    count = 0
-    while count < min(_MOST_CHILDREN, len(scores)) and scores[count] > -np.inf:
-        count += 1
-    return count
-
-
-@helper
-def _take_row(t: Any, slot: int, at: int, best: Any, scores: Any, q: Any) -> None:
-    """One row of the model's samples, for what follows a candidate."""
-    session, state, tree = t.records[slot], t.rounds[slot], t.candidates[slot]
-    if session.is_planned:
-        _add_children(t, slot, at, best, scores, _ranked(scores))
-    elif best[0] < session.vocab_size:  # a fixed chain has nothing to weigh
-        tree[_child(state, tree, at, best[0])].given_parent = t.shared[0].first_choice
-    if state.is_chain:
-        # Under p/q, whether a token is sent must not depend on which one was drawn.
-        is_sent = scores[0] > -np.inf
-        for place in range(0 if session.is_coupled else len(q)):
-            is_sent &= (place < MAX_SUPPORT - 1 and best[place] < session.vocab_size) or q[
-                place
-            ] == 0
-        _lengthen(state, tree, best[0] if is_sent else NONE, True)
-
-
-@compiled
-def expand(t: Any, slots: Any, outputs: Any, best: Any, scores: Any, q: Any) -> None:
-    """Take in the model's samples after each session's last `outputs` nodes."""
-    end = 0
-    for entry, slot in enumerate(slots):
-        end += outputs[entry]
-        if slot < 0:
-            continue
-        for row in range(end - outputs[entry], end):
-            node = t.records[slot].nodes - (end - row)
-            at = 0 if node == ROOT else t.rounds[slot].candidates[node]
-            _take_row(t, slot, at, best[row], scores[row], q[row])
-        _refresh(t, slot, best[0], scores[0])
-
-
-@compiled
-def spread(t: Any, slots: Any, outputs: Any, best: Any, scores: Any, q: Any, bars: Any) -> None:
-    """The same for samples by depth, each of which may follow any candidate of the depth before.
-
-    A planned chain goes on while its next token has a better chance than `bars[entry]`.
-    """
-    end = 0
-    for entry, slot in enumerate(slots):
-        first, end, at = end, end + outputs[entry], 0
-        if slot < 0:
-            continue
-        session, state, tree = t.records[slot], t.rounds[slot], t.candidates[slot]
-        while NONE < at < state.count:
-            each, row = tree[at], first + tree[at].depth
-            each.chance = tree[each.parent].chance * each.given_parent if at else 1
-            hope = each.chance * t.shared[0].first_choice
-            if state.is_chain:
-                is_worth = not (at and session.is_planned) or hope > bars[entry]
-            else:
-                is_worth = hope > _WORTH_A_ROW and state.count < CAPACITY - 2 * _MOST_CHILDREN
-            if is_worth and row < end and can_extend(session, state, each):
-                _take_row(t, slot, at, best[row], scores[row], q[row])
-            elif state.is_chain:
-                break
-            at = state.tip if state.is_chain else at + 1
-        _refresh(t, slot, best[0], scores[0])
-
-
-@compiled
-def graft(t: Any, slot: int, tokens: Any, parents: Any, chances: Any) -> None:
-    """Make these a session's only candidates. A parent is 0 for the root, or its index plus 1."""
-    state, tree = t.rounds[slot], t.candidates[slot]
-    _clear(tree[0], 0, NONE, 0)
-    state.count, tree[0].chance = 1, 1
-    for at in range(min(len(tokens), CAPACITY - 1)):
-        new = tree[_child(state, tree, parents[at], tokens[at])]
-        new.chance, new.is_drawn = chances[at], not t.records[slot].is_planned
-        new.given_parent = new.chance / tree[new.parent].chance
+        work_out_chances(t, slot, no_tokens, no_scores)
 
 
 @compiled
 def refresh(t: Any, slot: int) -> None:
-    _refresh(t, slot, np.empty(0, np.int64), np.empty(0, np.float32))
+    work_out_chances(t, slot, np.empty(0, np.int64), np.empty(0, np.float32))

@@ -71,9 +71,12 @@ def _compile(function: Callable[..., Any], signature: Any, purpose: str, nogil: 
 
 def _sources(function: Callable[..., Any]) -> bytes:
     """Numba would not notice a change in a helper from another file."""
-    helpers = (v.py_func for v in function.__globals__.values() if is_jitted(v))
-    files = sorted({each.__code__.co_filename for each in (function, *helpers)})
-    return b"".join(Path(file).read_bytes() for file in files)
+    files, waiting = set(), [function]
+    while waiting:
+        if (file := (each := waiting.pop()).__code__.co_filename) not in files:
+            files.add(file)
+            waiting += [v.py_func for v in each.__globals__.values() if is_jitted(v)]
+    return b"".join(Path(file).read_bytes() for file in sorted(files))
 
 
 def _seal(file: Path) -> Path:

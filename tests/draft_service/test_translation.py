@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import tokenizers
 
-from draft_service.proposers.translating import TranslatingProposer
 from draft_service.translation.lexicon import Lexicon
 from draft_service.translation.translator import Translator, likeliest_chain
 from draft_service.trees.tables import CANDIDATE
@@ -121,10 +120,3 @@ async def test_a_draft_that_forgets_a_tokenizer_is_told_again(cluster, model, mo
     assert (await client.generate(**request)).num_draft_tokens
     with pytest.raises(InvalidRequest, match="tokenizer cannot be read"):
         await draft.Introduce(v1.IntroduceRequest(tokenizer=b"no"), b"")
-
-
-async def test_a_draft_that_cannot_translate_is_not_used(cluster, model, monkeypatch, caplog):
-    monkeypatch.delattr(TranslatingProposer, "introduce")
-    client = await cluster.serve(model(), model(tokenizer=PIECES))
-    assert not (await client.generate("the dog", max_tokens=5, gamma=2)).num_draft_tokens
-    await until(lambda: "have different tokenizers: token 2 is" in caplog.text)

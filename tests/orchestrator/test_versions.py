@@ -8,6 +8,7 @@ import httpx
 import openai
 import pytest
 
+from draft_service.proposers.translating import TranslatingProposer
 from specserve import v1
 from specserve.errors import InvalidRequest, SpecserveError, Unavailable
 from specserve.rpc.server import Listening
@@ -234,7 +235,10 @@ async def test_either_tokenizer_may_have_extra_tokens_at_the_end(cluster, model,
         assert reply.num_draft_tokens > 0
 
 
-async def test_a_draft_that_fits_no_target_is_named_and_stops_nothing(cluster, model, caplog):
+async def test_a_draft_that_fits_no_target_is_named_and_stops_nothing(
+    cluster, model, caplog, monkeypatch
+):
+    monkeypatch.delattr(TranslatingProposer, "introduce")  # as in a draft of one's own
     other = model(tokenizer=tiny.word_tokenizer(320))
     client = await cluster.serve(model(), other, wait=False, draft_wait=60)
     await until(lambda: "token 2 is 'w2' in the draft and '!' in the target" in caplog.text)

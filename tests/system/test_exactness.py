@@ -15,6 +15,7 @@ from specserve import v1
 from specserve.protocol import rules
 from specserve.protocol.decoding import RULES
 from tests.support import tiny
+from tests.support.heads import RandomHead
 
 PROMPT = [5, 40, 41, 42, 7, 40, 41, 42, 9, 40]
 
@@ -168,6 +169,25 @@ async def test_samples_follow_the_targets_distribution(
     client = await cluster.serve(target, "lookup" if use_lookup else draft)
     expected = exact_distribution(target, **sampling)
     assert await chi_square_p_value(client, expected, rule=rule, gamma=2, **sampling) > 0.001
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash", "translator"])
+async def test_other_kinds_of_draft_keep_the_distribution(
+    cluster, model, tmp_path, monkeypatch, kind
+):
+    """Under p/q. A head's first round is plain, so the outputs are longer."""
+    monkeypatch.setattr(f"{__name__}.LENGTH", 4)
+    target = model(tokenizer=tiny.word_tokenizer(SMALL_VOCABULARY), num_hidden_layers=6)
+    if kind == "translator":
+        words = {word: at for at, word in enumerate(("<s>", "</s>", "w4", "w2", "w3"))}
+        other = tiny.word_tokenizer(SMALL_VOCABULARY)
+        other.model = type(other.model)(words, "<s>")
+        draft = await cluster.draft(model(tokenizer=other))
+    else:
+        draft = await cluster.draft(RandomHead(tmp_path, target, kind).folder, target=target)
+    client = await cluster.orchestrator([await cluster.target(target)], [draft])
+    expected = exact_distribution(target)
+    assert await chi_square_p_value(client, expected, rule="deepmind", gamma=2) > 0.001
 
 
 @pytest.mark.parametrize("rule", RULES)
