@@ -119,7 +119,7 @@ class TranslatingProposer(ModelProposer):
         if opening.tokenizer_id:
             owner, number = self.sessions.by_slot[slot].key
             translator = self._translators.get(opening.tokenizer_id)
-            self._twins[slot] = translator and Twin(translator, (owner, ~number), slot)
+            self._twins[slot] = Twin(translator, (owner, ~number), slot) if translator else None
 
     def _release(self, slot: int) -> None:
         if twin := self._twins.pop(slot, None):
