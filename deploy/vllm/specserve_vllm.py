@@ -110,7 +110,7 @@ class RemoteDraft:
 
     def _request(self, texts: dict[int, np.ndarray]) -> tuple[v1.ProposeBatchRequest, list[int]]:
         """vLLM names no request and moves them between rows, so they are known by their tokens."""
-        request, rows, unclaimed = v1.ProposeBatchRequest(), [], self._connection.sessions
+        request, rows, unclaimed = v1.ProposeBatchRequest(), list[int](), self._connection.sessions
         batch, self._connection.sessions = request.batch, []
         for row, text in texts.items():
             if session := next((s for s in unclaimed if _begins(text, s.tokens)), None):
