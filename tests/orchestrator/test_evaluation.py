@@ -102,6 +102,7 @@ async def test_echo_as_lm_eval_asks_for_it(cluster, model):
     assert ranked[0][str(tokens[1])]["logprob"] == scores.token_logprobs[1]
 
 
+@pytest.mark.long
 async def test_lm_eval_gets_the_log_likelihoods_of_its_own_hf_backend(cluster, model):
     from lm_eval.api.instance import Instance  # slow to import
     from lm_eval.models.huggingface import HFLM

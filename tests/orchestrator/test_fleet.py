@@ -234,6 +234,7 @@ async def test_a_client_that_stops_reading_blocks_nobody(cluster, model):
     await cluster.wait_until_empty()
 
 
+@pytest.mark.long
 def test_streams_survive_every_kind_of_fault_and_a_change_of_model():
     processes.need_hosts()
     command = [*processes.PYTHON_IN_OWN_NETWORK, "-m", "tests.chaos", "--streams=60", "--faults=8"]
@@ -245,6 +246,7 @@ def test_streams_survive_every_kind_of_fault_and_a_change_of_model():
     assert min(result["failovers"]["draft"], result["failovers"]["target"]) > 0
 
 
+@pytest.mark.long
 def test_many_streams_with_a_third_cancelled():
     result = soak.soak(1500)
     assert result["outcomes"]["finished"] >= 1000

@@ -215,6 +215,7 @@ def test_the_playground_shows_a_real_race_and_its_rejected_tokens(up):
         assert complaints == []
 
 
+@pytest.mark.long
 def test_benchmark_times_the_target_each_rule_and_the_draft(model):
     pair = ("--target", model(), "--draft", model(noise=0.2))
     result = run("generate", "hi", "-b", *pair, "--gamma", 2, "-M", 20, "--seed", 1)
@@ -319,6 +320,7 @@ def child(process, name):
     return next((c for c in children if c.cmdline()[-1:] == [name]), None)
 
 
+@pytest.mark.long
 def test_a_draft_that_dies_under_up_is_restarted_and_cuts_no_stream(model):
     with Processes() as processes:
         up = start_up(processes, "--target", model(max_position_embeddings=100_000))

@@ -18,6 +18,7 @@ from draft_service.proposers.model import ModelProposer
 from draft_service.proposers.step_costs import StepCosts
 from draft_service.service import DraftService
 from draft_service.trees.tables import open_tables
+from orchestrator.fleet.draft_model import Fit, Kind
 from orchestrator.fleet.replica import Replica
 from orchestrator.metrics import Metrics
 from orchestrator.profiling import Trace
@@ -187,6 +188,8 @@ class Simulation:
             replica = Replica(service, "", "", None)
         replica.link = SimpleNamespace(call_batch=call_batch, takes_batches=True, new_batch=kind)
         replica.info = v1.ModelInfoResponse(hardware_id=hardware, context_length=2**14)
+        if service == "Draft":
+            replica.model = SimpleNamespace(fit=lambda _: Fit(Kind.MODEL))
         return replica
 
     def _verify(self, request):

@@ -55,6 +55,7 @@ def containers_of(services, *names):
     ]
 
 
+@pytest.mark.long
 def test_compose_with_two_targets_serves_and_feeds_the_dashboard(model):
     metrics = generate_through(
         containers_of(compose(), "target", "target", "draft", "orchestrator"), model
@@ -70,6 +71,7 @@ def test_compose_with_two_targets_serves_and_feeds_the_dashboard(model):
             assert all(f'{label}="' in sample for label in re.findall(r"by \((\w+)\)", query))
 
 
+@pytest.mark.long
 def test_compose_on_two_gpu_machines(model):
     services = compose(".gpu", ".two-machines", TARGET_IP="10.77.0.2")  # the first test host
     assert services["target"]["ports"][0]["host_ip"] == "10.77.0.2"
@@ -121,6 +123,7 @@ def test_a_targets_pod_asks_for_a_gpu_for_each_rank(tmp_path):
         assert int(container["resources"]["limits"]["nvidia.com/gpu"]) == count
 
 
+@pytest.mark.long
 def test_the_manifests_commands_serve(manifests, model):
     objects = {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(manifests)}
 

@@ -205,6 +205,7 @@ async def test_that_test_catches_a_biased_rule(cluster, small_pair, monkeypatch,
 
 
 @pytest.mark.real
+@pytest.mark.long
 async def test_greedy_ids_equal_transformers_on_a_real_model(cluster):
     name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     target = await cluster.target(name, dtype="float32", threads=2, cache_gb=0.2)

@@ -19,6 +19,7 @@ GREEDY = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("family", [*tiny.RECENT, "opt", "granitemoe"])
+@pytest.mark.long
 async def test_greedy_text_in_a_crowd_and_through_a_failover(cluster, model, family, ranks):
     folder = model(family)
     first = await cluster.target(folder, tensor_parallel_size=ranks, device="cpu")
@@ -40,6 +41,7 @@ async def test_greedy_text_in_a_crowd_and_through_a_failover(cluster, model, fam
     assert second.service.engine.rows > len(PROMPTS[1]), "the stream had ended before the failure"
 
 
+@pytest.mark.long
 async def test_two_ranks_share_quantised_weights(cluster, model):
     folder, request = model("qwen3_moe", hidden_size=128), {"token_ids": PROMPTS[1], "logprobs": 0}
     firsts = []
@@ -60,6 +62,7 @@ async def test_heads_that_do_not_divide_are_refused(cluster, model, family):
     assert not [c for c in psutil.Process().children() if "parallel.worker" in str(c.cmdline())]
 
 
+@pytest.mark.long
 def test_a_replica_dies_with_any_of_its_ranks_and_its_streams_move(model):
     folder, ports = model("qwen3_5_moe"), [processes.free_port() for _ in range(4)]
     flags = (

@@ -44,6 +44,7 @@ def release(tmp_path):
     return tmp_path
 
 
+@pytest.mark.long
 async def test_old_and_new_services_give_the_same_text_in_any_mix(cluster, model, release):
     running = cluster.enter_context(processes.Processes())
 

@@ -258,6 +258,7 @@ def from_hub(tmp_path):
     return start
 
 
+@pytest.mark.long
 async def test_only_the_named_revision_is_read(from_hub, describe, model, copy):
     revisions = {"main": to_bin(copy), "refs/pr/1": model(seed=1), "v2": model(seed=2)}
     with hub.serve_hub(revisions) as server:
@@ -266,6 +267,7 @@ async def test_only_the_named_revision_is_read(from_hub, describe, model, copy):
         assert from_hub(server, "--revision", "v2") == (await describe(model(seed=2))).fingerprint
 
 
+@pytest.mark.long
 async def test_the_cache_follows_the_hub_and_does_without_it(from_hub, describe, model):
     with hub.serve_hub({"main": model()}) as server:
         first = from_hub(server)
@@ -276,6 +278,7 @@ async def test_the_cache_follows_the_hub_and_does_without_it(from_hub, describe,
         assert len(server.asked) == 1
 
 
+@pytest.mark.long
 def test_only_the_gguf_file_that_a_tag_names_is_fetched_and_then_needs_no_hub(
     from_hub, model, tmp_path
 ):
@@ -308,6 +311,7 @@ def run_kernel(**environment):
     return subprocess.check_output(command, env=os.environ | environment, text=True)
 
 
+@pytest.mark.long
 def test_a_kernel_cache_may_be_damaged_or_impossible_to_write(tmp_path):
     expected = run_kernel(NUMBA_CACHE_DIR=str(tmp_path))
     (code,) = tmp_path.rglob("*.nbc")

@@ -5,6 +5,7 @@ waits for a thread that has not woken yet. Between tapes they sleep, which leave
 another service on the same machine.
 """
 
+import functools
 import hashlib
 import struct
 import threading
@@ -121,6 +122,7 @@ def _wait(counter: int, count: int) -> None:
             yield_core()
 
 
+@functools.cache  # loading it takes half a second
 def _compile_player() -> Any:
     # Numba checks its cache against this file and the closure, not against the kernels' files.
     engine = Path(__file__).parents[2]
