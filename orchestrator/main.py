@@ -21,7 +21,7 @@ from specserve.v1 import orchestrator_pb2
 
 log = logging.getLogger(__name__)
 DESCRIPTOR = orchestrator_pb2.DESCRIPTOR.services_by_name["Orchestrator"]
-_SHARING = "anonymous callers share one prefix cache, so each can time what the others have sent"
+_SHARING = "anonymous callers share one prefix cache, so each can learn of the others' texts"
 _NOT_SHARING = (
     "anonymous callers get no prefix cache, unless they send a cache_salt; "
     "--share-anonymous-cache gives them all one"

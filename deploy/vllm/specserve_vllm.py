@@ -29,6 +29,7 @@ _MOST_GAMMA, _MOST_NODES, _MOST_TOKENS = 32, 4096, 2**21  # that the service tak
 class _Session:
     number: int
     tokens: np.ndarray  # that the draft has
+    is_refused: bool = False  # as when it has outgrown the draft's context
 
 
 class _Connection:
@@ -106,15 +107,19 @@ class RemoteDraft:
             self._reported = error
         if error and time.monotonic() > self._connection.started + _RETRY_SECONDS:
             self._connection = _Connection(self._stub, self._metadata)
+        self._reported = "" if self._connection.is_open else self._reported
         return self._connection.is_open
 
     def _request(self, texts: dict[int, np.ndarray]) -> tuple[v1.ProposeBatchRequest, list[int]]:
         """vLLM names no request and moves them between rows, so they are known by their tokens."""
         request, rows, unclaimed = v1.ProposeBatchRequest(), list[int](), self._connection.sessions
-        batch, self._connection.sessions = request.batch, []
+        batch, refused, self._connection.sessions = request.batch, [], []
         for row, text in texts.items():
             if session := next((s for s in unclaimed if _begins(text, s.tokens)), None):
                 unclaimed.remove(session)
+                if session.is_refused:
+                    refused.append(session)
+                    continue
             elif len(batch.tokens) + len(text) > _MOST_TOKENS:
                 continue
             else:  # vLLM does not say whose it is, so it shares nothing with any other
@@ -130,6 +135,7 @@ class RemoteDraft:
             request.gammas.append(max(0, min(self._gamma, self._context_length - len(text) - 1)))
             self._connection.sessions.append(_Session(session.number, text.copy()))
             rows.append(row)
+        self._connection.sessions += refused  # last, so that an entry's index finds its session
         batch.releases.extend(session.number for session in unclaimed)
 
         step_ms = max(1.0, (time.monotonic() - self._returned) * 1000)
@@ -139,10 +145,12 @@ class RemoteDraft:
         return request, rows
 
     def _chains(self, response: Any) -> Iterator[list[int]]:
-        """Each tree begins with its likeliest path. A session that failed opens again."""
-        failed, sessions = {f.entry for f in response.outcome.failures}, self._connection.sessions
-        for entry in failed:
-            sessions[entry].tokens = sessions[entry].tokens[:0]  # which no text begins with
+        """Each tree begins with its likeliest path."""
+        for failure in response.outcome.failures:
+            session = self._connection.sessions[failure.entry]
+            session.is_refused = failure.code == grpc.StatusCode.INVALID_ARGUMENT.value[0]
+            if not session.is_refused:  # it opens again, since no text begins with that
+                session.tokens = session.tokens[:0]
         tokens, parents, start = response.proposals.tokens[:], response.proposals.parents[:], 0
         for size in response.proposals.sizes:
             depth = next((at for at in range(size) if parents[start + at] != at - 1), size)

@@ -81,9 +81,10 @@ def fill(request: Any, sessions: Sequence[Session], entry_bytes: int = 0) -> int
     for session in sessions:
         start = session.sent or session.skipped
         new = session.tokens[start:]
-        if log := session.states:  # a long prompt's take several messages
+        if log := session.states:
             first, rows = log.read(start, len(session.tokens), _BATCH_BYTES)
-            del new[max(0, first - start) + len(rows) // log.row_bytes :]
+            if len(rows) + log.row_bytes > _BATCH_BYTES:  # the rest take another message
+                del new[first - start + len(rows) // log.row_bytes :]
             room -= len(rows)
         opens = not session.sent or session.has_new_opening
         room -= 4 * len(new) + entry_bytes + (session.opening.ByteSize() if opens else 0)

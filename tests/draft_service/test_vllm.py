@@ -56,6 +56,9 @@ async def test_requests_are_followed_from_row_to_row(draft):
     assert sent == [[0, 21], [1, 2]]
     assert await step(proposer, (first * 4)[:61]) == [[6, 7]], "the context ends"
     assert draft.service.session_count == 1
+    for _ in range(2):  # one that is refused is not sent again
+        assert await step(proposer, [999, *first], second) == [[], [20, 21, 22, 20]]
+    assert sent[-2:] == [[21, 21], [0]]
 
 
 async def test_a_model_drafts_its_greedy_text(cluster, model, monkeypatch):
