@@ -97,6 +97,7 @@ class ResponseReply(BlockReply):
         return [self._state("failed", response)]
 
     def _state(self, kind: str, response: Json) -> bytes:
+        """The tools come first, so no user's text can be taken for their place."""
         data = self._event(kind, response={"tools": None} | response)
         return data.replace(b"null", self._tools, 1)
 
