@@ -1,13 +1,11 @@
 """Loads a head. Its target lends it a tokenizer, and any embeddings or output layer it lacks."""
 
-import functools
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from draft_service.heads.config import HeadConfig, read_config
 from draft_service.heads.network import Head
@@ -52,8 +50,7 @@ def load_head(
 
     stated = tensors["fc.weight"].dtype
     dtype = stated if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    progress = functools.partial(tqdm, disable=True)
-    build = Builder(ops, ALONE, ops.device, ops.activation_dtype(dtype), length, progress)
+    build = Builder(ops, ALONE, ops.device, ops.activation_dtype(dtype), length, progress=iter)
     bits = QUANTIZATIONS.get(settings.quantization or "", ops.draft_bits)
     head = network(parts := Parts(build, config, tensors, dtype, bits))
     if unused := sorted(each for each in parts.unused if not re.fullmatch(_SPARE, each)):

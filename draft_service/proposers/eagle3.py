@@ -1,5 +1,6 @@
 """Drafts with an EAGLE-3 head, step by step as with a model."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -18,12 +19,16 @@ class Eagle3Proposer(HeadProposer):
     network = Eagle3
     head: Eagle3
 
+    @functools.cached_property
+    def _places(self) -> np.ndarray:
+        """Where the head keeps this round's output for each session's root, and for each node."""
+        return np.zeros((MAX_SESSIONS, MAX_TREE_NODES + 1), np.int64)
+
     def _draft(
         self, job: Job, tables: Tables, gammas: np.ndarray, budgets: list[Budget]
     ) -> np.ndarray | None:
         tables.shared["is_serial"] = True
-        # Where the head keeps the output of each session's root, and of each of its nodes.
-        self._places, self._used = np.zeros((MAX_SESSIONS, MAX_TREE_NODES + 1), np.int64), 1
+        self._used = 1
         return super()._draft(job, tables, gammas, budgets)
 
     def _prepare(self, job: Job, shape: Shape, spans: Spans) -> Callable[[], object]:
@@ -37,6 +42,7 @@ class Eagle3Proposer(HeadProposer):
             self._feed(spans.slots, spans.rows)
         forward = super()._prepare(job, shape, spans)
         if not count or first + count > len(self.head.outputs):  # their branches then end
+            self._places[slots, nodes + 1] = 0
             return forward
         self._places[slots, nodes + 1], self._used = first + np.arange(count), first + count
 

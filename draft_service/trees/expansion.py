@@ -41,9 +41,8 @@ def _take_row(t: Any, slot: int, at: int, best: Any, scores: Any, q: Any) -> Non
         # Under p/q, whether a token is sent must not depend on which one was drawn.
         is_sent = scores[0] > -np.inf
         for place in range(0 if session.is_coupled else len(q)):
-            is_sent &= (place < MAX_SUPPORT - 1 and best[place] < session.vocab_size) or q[
-                place
-            ] == 0
+            fits = place < MAX_SUPPORT - 1 and best[place] < session.vocab_size
+            is_sent &= fits or q[place] == 0
         lengthen(state, tree, best[0] if is_sent else NONE, True)
 
 
