@@ -86,7 +86,8 @@ class DraftCalls:
                 request.budget_ms = min(request.budget_ms, plan.draft_budget_ms)
         if not (answer := await self._call(replica, request, streams, seconds)):
             return
-        drafted.add(answer)
+        drafted.trip_ms = max(drafted.trip_ms, answer.trip_ms)
+        drafted.prefill_ms += answer.prefill_ms
         for entry, proposal in enumerate(proposals.unpack(answer.response.proposals)):
             stream = streams[entry]
             if entry not in answer.unanswered:

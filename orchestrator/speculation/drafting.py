@@ -9,7 +9,7 @@ from orchestrator.fleet.pool import choose
 from orchestrator.fleet.replica import Replica
 from orchestrator.fleet.served_model import ServedModel
 from orchestrator.speculation.draft_calls import SHORT_PREFILL, DraftCalls
-from orchestrator.speculation.planner import Drafted, Plan, Planner
+from orchestrator.speculation.planner import FEW, LEAST_TOKENS, Drafted, Plan, Planner
 from orchestrator.speculation.stream import Stream
 from orchestrator.speculation.surroundings import Surroundings
 from specserve import v1
@@ -17,7 +17,7 @@ from specserve.protocol import proposals
 from specserve.protocol.decoding import COUPLED
 from specserve.protocol.proposals import NO_PROPOSAL
 
-_FEW_TOKENS = 16
+_FEW_TOKENS = 15
 _TURN_SECONDS = 0.5  # that a target waits for a prefill on its own processors, before a round
 _AHEAD_SHARE = 0.85  # of the time until the verdict, that the draft may spend on the next round
 
@@ -48,8 +48,13 @@ class Drafter:
         rows = len(streams) + sum([stream.request.gamma or 0 for stream in fixed])
         certain = sum([max(0, s.certain_length - len(s.tokens)) for s in planned])
         plan = self._planner.plan(drafted, rows, certain) if planned else None
-        is_worth_states = bool(plan) or self._planner.may_speculate(drafted.load)
-        fixed, ready = _with_states(fixed, True), _with_states(planned, is_worth_states)
+        # Hidden states must be worth their transfer. A few requests' cost next to nothing.
+        is_worth_states = (
+            bool(plan) or len(streams) <= FEW or self._planner.is_hopeful(len(streams))
+        )
+        for stream in fixed + planned:
+            stream.wants_states = is_worth_states or stream.request.gamma is not None
+        fixed, ready = ([s for s in each if s.can_be_drafted] for each in (fixed, planned))
         wanting = await self._catch_up(fixed + await self._admit(ready, plan, drafted), drafted)
         if wanting:
             await self._calls.propose(wanting, plan, drafted)
@@ -85,19 +90,15 @@ class Drafter:
                 replica = choose(able, stream.tokens, stream.opening.cache_scope)
                 stream.join_draft(replica, self._model)
             (planned if stream.request.gamma is None else fixed).append(stream)
-        if drafting := fixed or planned:
-            self.can_overlap = self._has_own_hardware(drafting[0])
-        elif not any(stream.draft for stream in streams):
-            self.can_overlap = self._target.info.device != "cpu"
+        if streams and (fixed or planned or not any(stream.draft for stream in streams)):
+            self.can_overlap = self._has_own_hardware((fixed or planned or streams)[0])
         return fixed, planned
 
     async def _admit(
         self, planned: list[Stream], plan: Plan | None, drafted: Drafted
     ) -> list[Stream]:
         """Those whose text the draft has, or can afford to compute."""
-        admitted, for_branches = [], plan
-        if plan and not plan.can_wait:
-            plan = None
+        admitted, for_branches, plan = [], plan, plan if plan and plan.can_wait else None
         for stream in planned:
             if stream.draft_task and await self._use_branch(stream, for_branches):
                 drafted.sharers += 1
@@ -126,7 +127,7 @@ class Drafter:
             kept = decoding.constraint_start or decoding.prompt_length
         skipped = max(0, min(length - most, kept - 1)) if can_skip else 0
         is_better = not has or (session.skipped and (not skipped or length - skipped > 4 * has))
-        if is_better and most >= length - skipped >= min(length, plan.least_tokens):
+        if is_better and most >= length - skipped >= min(length, LEAST_TOKENS):
             session.sent, session.skipped = 0, skipped
             return plan.spend(length - skipped)
         return bool(has) and plan.spend(length - max(stream.drafted_to, session.sent))
@@ -182,26 +183,18 @@ class Drafter:
 
     def _has_own_hardware(self, stream: Stream) -> bool:
         """Lookup has none, and leaves a GPU free all the same."""
-        if not _hardware(stream):
-            return self._target.info.device != "cpu"
-        return not self._shares_hardware(stream)
-
-
-def _with_states(streams: list[Stream], wants_more: bool) -> list[Stream]:
-    for stream in streams:
-        stream.wants_states = wants_more
-    return [stream for stream in streams if stream.can_be_drafted]
+        info = self._target.info
+        return _hardware(stream) != info.hardware_id if _hardware(stream) else info.device != "cpu"
 
 
 def _is_current(stream: Stream) -> bool:
     """The draft has its text, or is computing it in the background, or lacks only a few tokens."""
-    if stream.drafted_to == len(stream.tokens) or stream.draft_task:
-        return True
-    return stream.draft is not None and stream.draft.sent > 0 and stream.draft.unsent < _FEW_TOKENS
+    is_level = stream.drafted_to == len(stream.tokens) or stream.draft_task is not None
+    return is_level or _is_near(stream.draft, _FEW_TOKENS)
 
 
-def _is_near(session: sessions.Session) -> bool:
-    return session.sent > 0 and session.unsent <= SHORT_PREFILL
+def _is_near(session: sessions.Session | None, within: int = SHORT_PREFILL) -> bool:
+    return session is not None and session.sent > 0 and session.unsent <= within
 
 
 def _hardware(stream: Stream) -> str:

@@ -25,9 +25,9 @@ _SCORING_MS = 50.0
 _MOST_SAVED_MS = 10_000.0
 _MEMORY, _PRIOR_ROUNDS = 0.98, 3.0
 _PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
-_FEW = 3  # requests; with more, no size of pass comes often enough to put a hopeful price right
+FEW = 3  # requests; with more, no size of pass comes often enough to put a hopeful price right
 _EXPECTED_TOKENS = 128  # still to come, when weighing the cost of the draft's prefill
-_LEAST_TOKENS = 32  # of a prompt's end, that are worth drafting from
+LEAST_TOKENS = 32  # of a prompt's end, that are worth drafting from
 _BEST_ACCEPTANCE, _FAIR_ACCEPTANCE = 0.9, 0.75
 _FAIR_DRAFT = 0.12  # its cost over the target's, until that has been seen
 
@@ -50,10 +50,6 @@ class Drafted:
     trip_ms: float = 0.0  # the part of that spent in transit
     prefill_ms: float = 0.0  # the part spent on prompts
 
-    def add(self, answer: Answer) -> None:
-        self.trip_ms = max(self.trip_ms, answer.trip_ms)
-        self.prefill_ms += answer.prefill_ms
-
 
 @dataclass
 class Plan:
@@ -65,7 +61,6 @@ class Plan:
     draft_budget_ms: float
     token_ms: float  # of the draft's prefill
     saving_ms: float  # expected for each token of a request, if speculation wins; else inf
-    least_tokens = _LEAST_TOKENS
 
     def verify_ms(self, nodes: int) -> float:
         return float(self.times[min(nodes, len(self.times) - 1)])
@@ -74,7 +69,7 @@ class Plan:
         worth_ms = self.saving_ms * min(remaining, _EXPECTED_TOKENS) / 2
         share_ms = self.left_ms / max(1, self.joining)
         # A long prefill costs more for each token, and must leave enough to use it.
-        share_ms = max(share_ms / 2, min(share_ms, 4 * _LEAST_TOKENS * self.token_ms))
+        share_ms = max(share_ms / 2, min(share_ms, 4 * LEAST_TOKENS * self.token_ms))
         return int(min(share_ms, worth_ms) / self.token_ms + 0.5)
 
     def spend(self, tokens: int) -> bool:
@@ -108,12 +103,7 @@ class Planner:
         self._records: dict[int, _Record] = {}  # by the magnitude of the load
 
     def is_hopeful(self, load: int) -> bool:
-        record = self._records.get(load.bit_length())
-        return record is None or record.speedup > 1
-
-    def may_speculate(self, load: int) -> bool:
-        """Whether hidden states are worth their transfer. A few requests' cost next to nothing."""
-        return load <= _FEW or self.is_hopeful(load)
+        return not (record := self._records.get(load.bit_length())) or record.speedup > 1
 
     def plan(self, drafted: Drafted, rows: int, certain_tokens: int) -> Plan | None:
         """None for plain decoding. The batch will go on for at least `certain_tokens` in all."""
@@ -121,8 +111,7 @@ class Planner:
         if not costs.has_seen(drafted.rows, within=_PLAIN_EVERY):
             return None
         nodes = np.arange(min(MAX_TREE_NODES * drafted.planned, MAX_ROWS) + 1)
-        likely = costs.likely(drafted.rows + nodes) + self._trip_ms
-        times = costs.lowest(drafted.rows + nodes) + self._trip_ms if load <= _FEW else likely
+        likely, times = (self._ms(drafted.rows + nodes, each) for each in (False, load <= FEW))
         plain_ms, extra_ms = float(likely[0]), times[1:] - times[0]
         record = self._record(load, likely)
 
@@ -131,7 +120,7 @@ class Planner:
         # A few alone would bear the whole cost of the draft's steps, so save up until all can join.
         joining = 0 if drafted.current > drafted.planned / 2 else drafted.planned - drafted.current
         trip_ms = 0.0 if drafted.is_hidden else self.draft_trip_ms  # which a hit never shows
-        stake_ms = max(draft_ms, trip_ms) + joining * _LEAST_TOKENS * token_ms
+        stake_ms = max(draft_ms, trip_ms) + joining * LEAST_TOKENS * token_ms
         if wins := record.speedup > 1:  # what is sure to be earned may be spent now
             sure_rounds = min(certain_tokens / load, _EXPECTED_TOKENS)
             funds_ms = self.balance_ms + _ALLOWANCE * plain_ms * sure_rounds
@@ -165,8 +154,7 @@ class Planner:
         if not self.costs.passes:
             return 1
         lengths = np.arange(1, MAX_GAMMA + 1)
-        costs = self.costs.lowest if load <= _FEW else self.costs.likely
-        times = costs(self._others + load * (1 + lengths)) + self._trip_ms
+        times = self._ms(self._others + load * (1 + lengths), at_best=load <= FEW)
         return int(lengths[np.argmax((1 + np.cumsum(chance**lengths)) / times)])
 
     def most_scored(self) -> int:
@@ -176,7 +164,7 @@ class Planner:
 
     def should_split(self, rows: int, away_ms: float) -> bool:
         """Whether two passes of half the rows take no longer than one and the wait for the next."""
-        half, whole = self.costs.lowest(np.array([max(1, rows // 2), max(2, rows)]))
+        half, whole = self.costs.ms(np.array([max(1, rows // 2), max(2, rows)]), at_best=True)
         return bool(2 * half - whole < _UNSEEN_WAIT * away_ms)
 
     def observe_draft(self, answer: Answer) -> None:
@@ -201,10 +189,12 @@ class Planner:
         if record and record.speedup <= 1:
             record.credit_ms += _EXPLORING * busy_ms + saved_ms
 
+    def _ms(self, rows: np.ndarray, at_best: bool = False) -> np.ndarray:
+        return self.costs.ms(rows, at_best) + self._trip_ms
+
     def _learn(self, record: _Record, drafted: Drafted) -> float:
         """Returns the milliseconds saved."""
-        load, sizes = drafted.load, drafted.rows + np.array([0, drafted.nodes])
-        plain_ms, verify_ms = (self.costs.likely(sizes) + self._trip_ms).tolist()
+        plain_ms, verify_ms = self._ms(drafted.rows + np.array([0, drafted.nodes])).tolist()
         draft_ms = max(0.0, drafted.waited_ms - drafted.prefill_ms)
         if record.draft_ms and record.speedup > 1:  # one stall must not turn speculation off
             draft_ms = min(draft_ms, 3 * max(record.draft_ms, plain_ms))
@@ -212,7 +202,7 @@ class Planner:
             draft_ms = max(0.0, draft_ms - verify_ms) / 2
         record.draft_ms = _follow(record.draft_ms, max(draft_ms, 1e-3))
         # A batch lasts as long as its slowest request. Tokens of the others may save only rows.
-        mean_ms = plain_ms / load
+        mean_ms = plain_ms / (load := drafted.load)
         row_ms = min(mean_ms, (verify_ms - plain_ms) / max(1, drafted.nodes))
         in_step = 1 if load == 1 else _IN_STEP * (drafted.sharers / drafted.planned) ** 2
         worth_ms = plain_ms + drafted.kept * (row_ms + (mean_ms - row_ms) * in_step)

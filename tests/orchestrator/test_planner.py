@@ -166,4 +166,4 @@ def test_more_rows_never_seem_cheaper():
         costs = PassCosts()
         for rows in rng.choices(range(1, 30), k=5):
             costs.observe(rows, rng.uniform(40, 50))
-        assert np.diff([costs.lowest(sizes), costs.likely(sizes)]).min() >= 0
+        assert np.diff([costs.ms(sizes, at_best=True), costs.ms(sizes)]).min() >= 0
