@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from draft_service.proposers import Budget, Proposer
 from draft_service.trees import branches, expansion, growth, selection
-from draft_service.trees.tables import open_tables
+from draft_service.trees.tables import open_tables, remember
 from specserve import v1
 from specserve.engine.job import Call, Job
 from specserve.engine.records import survey
@@ -42,11 +42,17 @@ class DraftService(BatchService):
         require(
             all(each.entry < len(gammas) for each in request.states), "states must have entries"
         )
+        ended = {ending.session for ending in request.batch.endings[:]}
+        require(ended.issubset(request.batch.releases[:]), "endings must be of released sessions")
         if request.HasField("pending"):
             require(len(gammas) == 1, "pending needs a batch of one")
             proposals.from_message(request.pending.proposal, COUPLED)
 
     def serve(self, job: Job) -> list[v1.ProposeBatchResponse]:
+        for call in job.calls:
+            for ending in call.request.batch.endings[:]:
+                if (slot := self.sessions.slots.get((call.owner, ending.session))) is not None:
+                    remember(self.tables, slot, ending.tokens[:])
         self.proposer.update(job)
         gammas, budgets = job.column(lambda request: request.gammas), [*map(_budget, job.calls)]
         if any(budget.drafts_ahead for budget in budgets):

@@ -66,7 +66,10 @@ class Metrics:
             self.failovers.labels(service)
 
     def count_round(self, proposal: Proposal, kept: int, tokens: int) -> None:
-        self._rounds.tally[len(proposal.tokens), proposal.depth(), kept, tokens] += 1
+        if proposal.tokens:
+            self._rounds.tally[len(proposal.tokens), proposal.depth(), kept, tokens] += 1
+        else:  # each step of plain decoding counts as one
+            self._rounds.tally[0, 0, 0, 1] += tokens
 
     def count_http(self, status: int) -> None:
         self._http_responses.labels(int(status)).inc()

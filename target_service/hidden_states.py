@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -63,29 +64,34 @@ class TappedEngine(Engine):
     def add_states(
         self, job: Job, passes: list[Tapped], responses: list[v1.VerifyBatchResponse]
     ) -> None:
-        found = {}  # by entry
+        found = defaultdict(list)  # by entry
         for spans, starts, layers, wait in passes:
             parts = np.split(wait()[0], spans.rows.cumsum()[:-1])
             for entry, slot, start, rows in zip(
                 spans.entries, spans.slots, starts, parts, strict=True
             ):
-                found[entry] = (slot, int(start), layers, rows)
+                found[entry].append((slot, int(start), layers, rows))
         for call, response in zip(job.calls, responses, strict=True):
             request, room = call.request, _MOST_BYTES
             kept_nodes = functools.partial(self._kept, _verdicts(request, response))
-            for entry in request.state_entries:
-                if (own := call.entries.start + entry) not in found or own in job.failures:
-                    continue
-                slot, start, layers, rows = found[own]
-                length = int(self.sessions.records["length"][slot])
-                first = max(start, length - limits.MAX_STATE_TOKENS)
-                wanted = [*range(first - start, min(length - start, len(rows)))]
-                if start + len(rows) > length:
-                    wanted += [length - start + node for node in kept_nodes(entry, slot)]
-                columns = [layers.index(layer) for layer in request.hidden_layers]
-                data = rows[np.ix_(wanted, columns)].tobytes() if wanted else b""
-                if data and (room := room - len(data)) >= 0:
-                    response.states.add(entry=entry, start=first + 1, rows=data)
+            entries = [
+                e for e in request.state_entries if call.entries.start + e not in job.failures
+            ]
+            for entry in entries:
+                for slot, start, layers, rows in found[call.entries.start + entry]:
+                    if not set(layers).issuperset(request.hidden_layers):
+                        break  # another job has chosen others between two steps
+                    length = int(self.sessions.records["length"][slot])
+                    first = max(start, length - limits.MAX_STATE_TOKENS)
+                    wanted = [*range(first - start, min(length - start, len(rows)))]
+                    if start >= length:  # a later step of plain decoding
+                        wanted = [0]
+                    elif start + len(rows) > length:
+                        wanted += [length - start + node for node in kept_nodes(entry, slot)]
+                    columns = [layers.index(layer) for layer in request.hidden_layers]
+                    data = rows[np.ix_(wanted, columns)].tobytes() if wanted else b""
+                    if data and (room := room - len(data)) >= 0:
+                        response.states.add(entry=entry, start=first + 1, rows=data)
 
     def _kept(self, verdicts: list[Any], entry: int, slot: int) -> list[int]:
         """The orchestrator will find the same, since the rule's random numbers follow the seed."""

@@ -15,11 +15,12 @@ from specserve.engine.sampling import residuals
 from specserve.engine.sampling.sampler import Samples
 from specserve.engine.service import BatchService, trial_batch
 from specserve.engine.settings import ModelSettings
-from specserve.errors import Overflow, SetupError
-from specserve.protocol import proposals, verdicts
+from specserve.errors import Overflow, SetupError, require
+from specserve.protocol import limits, proposals, verdicts
 from specserve.protocol.decoding import COUPLED
 from specserve.protocol.logprobs import LOGPROBS
 from target_service.hidden_states import TappedEngine
+from target_service.multi_step import decode_on
 
 _OVERFLOW = (
     "the model's logits for this text are not finite; "
@@ -39,6 +40,8 @@ class TargetService(BatchService):
         chain = v1.Proposal(tokens=[0], parents=[proposals.ROOT], distributions=[q])
         proposals.pack([proposals.from_message(chain, "google")], trial.proposals)
         self.warm_up(trial)
+        plain = v1.Proposals(sizes=[0])
+        self.warm_up(v1.VerifyBatchRequest(batch=trial_batch(COUPLED), proposals=plain, steps=2))
 
     VerifyBatch = BatchService.exchange
 
@@ -50,6 +53,7 @@ class TargetService(BatchService):
         if request.fingerprint not in ("", self.engine.loaded.fingerprint):
             raise SetupError(f"this target has version {self.engine.loaded.fingerprint}")
         proposals.check_shape(request.proposals, len(request.batch.sessions))
+        require(request.steps <= limits.MAX_STEPS, f"steps must be at most {limits.MAX_STEPS}")
         self.engine.check(request)
 
     def serve(self, job: Job) -> list[v1.VerifyBatchResponse]:
@@ -61,14 +65,21 @@ class TargetService(BatchService):
             if survey(records, job.slots)[1]:
                 q = residuals.read(job, records, sizes, _distributions(job))
 
-        positions = sizes + 1
-        spans, is_computed = engine.schedule(job, sizes, positions), None
+        # The steps of plain decoding after the first need room for their tokens, as nodes do.
+        more = 0 if len(tokens) else max(0, min([call.request.steps for call in job.calls]) - 1)
+        positions, steps = sizes + 1, 1
+        spans, is_computed = engine.schedule(job, sizes + more, positions), None
         self._queue_times.serve(spans.slots)
         if job.deferred or job.failures:
             is_computed = np.repeat(job.slots >= 0, positions)
             q = q if q is None else q[is_computed]
         with engine.tapping(job) as states:
-            responses = self._respond(job, positions, engine.run(job, spans, 1, q), is_computed)
+            samples = engine.run(job, spans, 1, q)
+            if more and samples and not (job.deferred or job.failures):
+                samples, steps = decode_on(engine, job, samples, 1 + more, self.batcher.has_queue)
+            responses = self._respond(job, positions * steps, samples, is_computed)
+        for response in responses:
+            response.steps = steps
         if states:
             engine.add_states(job, states, responses)
         return responses

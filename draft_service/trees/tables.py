@@ -7,6 +7,7 @@ model has computed what may follow it.
 import functools
 import hashlib
 import secrets
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ def open_tables(sessions: Sessions) -> Tables:
     )
     tables.memory["token"] = 0  # takes its memory now, so that a replica's size stays level
     sessions.on_open.append(functools.partial(_give_key, tables, secrets.token_bytes(16)))
-    sessions.on_release.insert(0, functools.partial(_remember, tables))  # while it has its tokens
+    sessions.on_release.insert(0, functools.partial(remember, tables))  # while it has its tokens
     return tables
 
 
@@ -96,11 +97,17 @@ def _give_key(tables: Tables, secret: bytes, slot: int, opening: v1.Opening) -> 
     tables.rounds["scope"][slot] = int.from_bytes(digest)
 
 
-def _remember(tables: Tables, slot: int) -> None:
-    """The output, and enough of the prompt to find its start by."""
+def remember(tables: Tables, slot: int, ending: Sequence[int] = ()) -> None:
+    """As a session ends: its output, and enough of the prompt to find the start of that by."""
     record, state, shared = tables.records[slot], tables.rounds[slot], tables.shared[0]
-    if state["epoch"] == record["epoch"] and record["length"] > record["prompt_length"]:
+    if (
+        state["epoch"] == record["epoch"]
+        and record["length"] + len(ending) > record["prompt_length"]
+    ):
         start = max(0, record["prompt_length"] - suffix_index.LONGEST_MATCH)
-        tokens = tables.tokens[slot, start : record["length"]]
+        tokens = np.append(
+            tables.tokens[slot, start : record["length"]], np.array(ending, np.uint32)
+        )
         memory.remember(tables.memory, shared["remembered"], state["scope"], tokens)
         shared["remembered"] += len(tokens)
+        state["epoch"] = -1  # once

@@ -41,6 +41,7 @@ class Replica[M]:
         self.load = 0  # requests of this orchestrator
         self.numbers = itertools.count()  # for sessions
         self.releases: list[int] = []  # that the next batch takes along
+        self.endings: list[v1.Ending] = []  # of those sessions
         self.failures = 0  # in a row
         self.prefixes = RecentPrefixes()
         self.tapped: set[int] = set()  # layers that this target has been asked for the inputs of

@@ -48,6 +48,13 @@ class Session:
     def unsent(self) -> int:
         return len(self.tokens) - (self.sent or self.skipped)
 
+    def send_ending(self) -> None:
+        """Before it closes, so that a draft remembers the whole output."""
+        if self.sent and self.replica.link.takes_batches:
+            self.replica.endings.append(
+                v1.Ending(session=self.number, tokens=self.tokens[self.sent :])
+            )
+
     def close(self) -> None:
         """If the replica is not reached, the session ends with its stream or its time-to-live."""
         replica = self.replica
@@ -116,7 +123,8 @@ async def send(
     """Raises if the whole batch fails. A session that the replica has lost will open again."""
     if replica.releases:
         request.batch.releases.extend(replica.releases)
-        replica.releases.clear()
+        request.batch.endings.extend(replica.endings)
+        replica.releases, replica.endings = [], []
     started = time.perf_counter()
     response = await replica.link.call_batch(request, timeout)
     answer = _read(response, started, len(request.batch.sessions))

@@ -61,6 +61,7 @@ class Drafter:
         drafted.waited_ms = (time.perf_counter() - started) * 1000
         if plan and drafted.can_draft_ahead:
             self._draft_ahead(planned[0], plan)
+        drafted.is_plain = not (fixed or wanting or (plan and drafted.can_draft_ahead))
         return drafted
 
     def _attach(self, streams: list[Stream]) -> tuple[list[Stream], list[Stream]]:

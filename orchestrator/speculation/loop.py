@@ -37,19 +37,17 @@ class Loop:
     async def _round(self, streams: list[Stream]) -> None:
         """plan → ProposeBatch → VerifyBatch → accept → emit"""
         drafted = await self._drafter.propose(streams, is_hidden=self._most_lanes > 1)
-        if not (verified := await self._verifier.verify(streams)):
+        steps = self._plain_steps(streams) if drafted.is_plain else 1
+        if not (verified := await self._verifier.verify(streams, steps)):
             return
         answer, verdicts = verified
         started, times, rows = time.perf_counter(), _times(drafted, answer), 0
         for stream, verdict in verdicts:
-            proposal, rows = verdict.proposal, rows + len(verdict.corrections)
+            proposal, rows = verdict.proposal, rows + len(verdict.proposal.tokens) + 1
             if stream.scoring:
                 stream.score(stream.scoring, verdict)
                 continue
-            kept, own = stream.rule(proposal, verdict.acceptance, verdict.corrections, stream.draw)
-            if verdict.overflows:
-                kept, own = verdict.stop_before_overflow(kept, own)
-            new = [*[proposal.tokens[node] for node in kept], own]
+            kept, new = _accept(stream, verdict) if proposal.tokens else ([], verdict.plain_tokens)
 
             # Nothing is rolled back here: the next batches say which tokens to keep.
             stream.advance(new)
@@ -60,7 +58,15 @@ class Loop:
 
         self._around.trace.span("accept and emit", started, len(verdicts))
         self.planner.observe(answer, drafted)
-        self._count_lanes(rows, len(streams), times, (time.perf_counter() - started) * 1000)
+        away_ms = times.draft_ms + times.rpc_ms + (time.perf_counter() - started) * 1000
+        self._count_lanes(rows, len(streams), away_ms / steps)
+
+    def _plain_steps(self, streams: list[Stream]) -> int:
+        """A first token waits for no other, and a prediction may match again at any token."""
+        if any(len(s.tokens) <= len(s.request.prompt) or s.prediction for s in streams):
+            return 1
+        most = max([stream.final_length - len(stream.tokens) for stream in streams], default=1)
+        return min(most, self.planner.plain_steps(len(streams)))
 
     def _emit(
         self, stream: Stream, verdict: Verdict, kept: list[int], new: list[int], times: Times
@@ -78,11 +84,11 @@ class Loop:
             stream.output.transcript.new_decoding = None
             stream.constrain(decoding)
 
-    def _count_lanes(self, rows: int, streams: int, times: Times, emit_ms: float) -> None:
+    def _count_lanes(self, rows: int, streams: int, away_ms: float) -> None:
         """Two half-batches take turns, where the target would otherwise wait for too long."""
         load, lanes = self._in_rounds + len(self._ready), self._most_lanes
         # What a whole batch spends away from the target. A half spends over half of that.
-        away_ms = (times.draft_ms + times.rpc_ms + emit_ms) * (1.25 if lanes > 1 else 1)
+        away_ms *= 1.25 if lanes > 1 else 1
         self._away_ms += 0.1 * (min(away_ms, 2 * self._away_ms + 1) - self._away_ms)
         can_split = load > 1 and rows > 0 and self._drafter.can_overlap
         splits = can_split and self.planner.should_split(rows * load // streams, self._away_ms)
@@ -126,6 +132,15 @@ class Loop:
             stream.is_in_round = False
             if stream.resume:
                 stream.resume(stream)
+
+
+def _accept(stream: Stream, verdict: Verdict) -> tuple[list[int], list[int]]:
+    """The nodes that the rule keeps; and their tokens, followed by one of the target's own."""
+    proposal = verdict.proposal
+    kept, own = stream.rule(proposal, verdict.acceptance, verdict.corrections, stream.draw)
+    if verdict.overflows:
+        kept, own = verdict.stop_before_overflow(kept, own)
+    return kept, [*[proposal.tokens[node] for node in kept], own]
 
 
 def _times(drafted: Drafted, answer: Answer) -> Times:

@@ -22,6 +22,7 @@ _IN_STEP = 0.8  # of what a batch gains on average, that its slowest request gai
 _UNSEEN_WAIT = 1.3  # the target's own host and the writes to clients add to the wait
 _HOST_NODE_MS = 0.012  # what a node costs the three hosts, which a GPU's own time leaves out
 _SCORING_MS = 50.0
+_MOST_STEPS, _STEPS_MS = 4, 64.0  # in one call of plain decoding, which a new request waits for
 _MOST_SAVED_MS = 10_000.0
 _MEMORY, _PRIOR_ROUNDS = 0.98, 3.0
 _PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
@@ -43,7 +44,9 @@ class Drafted:
     current: int = 0  # those of them whose text the draft has
     sharers: int = 0  # those that were drafted for
     can_draft_ahead: bool = False  # its one request has an idle draft on other hardware
+    is_plain: bool = True  # no draft was asked, and none drafts ahead
     rows: int = 0  # of the pass, without their nodes
+    call_ms: float = 0.0  # what a round loses by not sharing its call with other plain steps
     nodes: int = 0
     kept: int = 0
     waited_ms: float = 0.0
@@ -112,10 +115,11 @@ class Planner:
             return None
         nodes = np.arange(min(MAX_TREE_NODES * drafted.planned, MAX_ROWS) + 1)
         likely, times = (self._ms(drafted.rows + nodes, each) for each in (False, load <= FEW))
-        plain_ms, extra_ms = float(likely[0]), times[1:] - times[0]
+        drafted.call_ms = self._trip_ms * (1 - 1 / self.plain_steps(drafted.rows))
+        plain_ms, extra_ms = float(likely[0]) - drafted.call_ms, times[1:] - times[0]
         record = self._record(load, likely)
 
-        draft_ms = record.draft_ms or _FAIR_DRAFT * plain_ms + self.draft_trip_ms
+        draft_ms = record.draft_ms or _FAIR_DRAFT * plain_ms + (self.draft_trip_ms or self._trip_ms)
         token_ms = self._token_ms or _FAIR_DRAFT * costs.prefill_row_ms
         # A few alone would bear the whole cost of the draft's steps, so save up until all can join.
         joining = 0 if drafted.current > drafted.planned / 2 else drafted.planned - drafted.current
@@ -127,6 +131,7 @@ class Planner:
         else:
             record.credit_ms = min(record.credit_ms, 2 * stake_ms + plain_ms)
             funds_ms = min(self.balance_ms, record.credit_ms)
+        funds_ms -= drafted.call_ms
         left_ms, spare_ms = funds_ms - draft_ms, funds_ms - stake_ms
         could_pay = extra_ms < plain_ms / load * _BEST_ACCEPTANCE * nodes[1:]
         worst_ms = costs.at_most(drafted.rows, nodes[1:])
@@ -148,6 +153,11 @@ class Planner:
             token_ms=token_ms,
             saving_ms=(1 - 1 / record.speedup) * plain_ms / load if wins else np.inf,
         )
+
+    def plain_steps(self, rows: int) -> int:
+        """Quick passes share the cost of a call."""
+        is_known = self.costs.has_seen(rows, within=_PLAIN_EVERY)
+        return min(max(1, int(_STEPS_MS / self.costs.ms(rows))), _MOST_STEPS) if is_known else 1
 
     def best_chain(self, load: int, chance: float) -> int:
         """The length that gives most tokens a second, if each is kept with that chance."""
@@ -181,6 +191,8 @@ class Planner:
         if not drafted.has_planned:
             return
         record, saved_ms = self._records.get(load.bit_length()), -drafted.prefill_ms
+        if not (drafted.is_plain or drafted.sharers):
+            saved_ms -= drafted.call_ms
         if record and drafted.sharers:
             saved_ms += self._learn(record, drafted)
         elif record and record.time > _PRIOR_ROUNDS:  # so that a few trials can outweigh old losses
@@ -194,7 +206,8 @@ class Planner:
 
     def _learn(self, record: _Record, drafted: Drafted) -> float:
         """Returns the milliseconds saved."""
-        plain_ms, verify_ms = self._ms(drafted.rows + np.array([0, drafted.nodes])).tolist()
+        bare_ms, verify_ms = self._ms(drafted.rows + np.array([0, drafted.nodes])).tolist()
+        plain_ms = bare_ms - drafted.call_ms
         draft_ms = max(0.0, drafted.waited_ms - drafted.prefill_ms)
         if record.draft_ms and record.speedup > 1:  # one stall must not turn speculation off
             draft_ms = min(draft_ms, 3 * max(record.draft_ms, plain_ms))
@@ -203,7 +216,7 @@ class Planner:
         record.draft_ms = _follow(record.draft_ms, max(draft_ms, 1e-3))
         # A batch lasts as long as its slowest request. Tokens of the others may save only rows.
         mean_ms = plain_ms / (load := drafted.load)
-        row_ms = min(mean_ms, (verify_ms - plain_ms) / max(1, drafted.nodes))
+        row_ms = min(mean_ms, (verify_ms - bare_ms) / max(1, drafted.nodes))
         in_step = 1 if load == 1 else _IN_STEP * (drafted.sharers / drafted.planned) ** 2
         worth_ms = plain_ms + drafted.kept * (row_ms + (mean_ms - row_ms) * in_step)
         record.tokens = record.tokens * _MEMORY + worth_ms / plain_ms

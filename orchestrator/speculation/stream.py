@@ -163,5 +163,7 @@ class Stream:
 
     def close(self) -> None:
         self.no_draft_until, self.states = math.inf, None
+        if self.draft and self.request.gamma is None:
+            self.draft.send_ending()
         self.leave_target()
         self.leave_draft()

@@ -16,6 +16,11 @@ class Verdict(NamedTuple):
     cached_tokens: int
     logprobs: bytes
 
+    @property
+    def plain_tokens(self) -> list[int]:
+        """With no draft tokens: one for each step. After an overflow, the next round fails."""
+        return [*self.corrections[: min(self.overflows, default=None)]]
+
     def stop_before_overflow(self, kept: list[int], token: int) -> tuple[list[int], int]:
         """The output may end with that draft token. If not, the next round fails."""
         for count, node in enumerate(kept):

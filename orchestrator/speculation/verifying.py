@@ -33,11 +33,14 @@ class Verifier:
         self._target, self._model, self._around = target, model, around
 
     async def verify(
-        self, streams: list[Stream]
+        self, streams: list[Stream], steps: int
     ) -> tuple[sessions.Answer, list[tuple[Stream, Verdict]]] | None:
-        """Verdicts for those streams that have their proposal, and that the target has served."""
+        """Verdicts for those streams that have their proposal, and that the target has served.
+
+        If none has a draft token, each may be given as many as `steps` tokens.
+        """
         self._around.fleet.check_open()
-        streams, request = self._fitting(streams), v1.VerifyBatchRequest()
+        streams, request = self._fitting(streams), v1.VerifyBatchRequest(steps=steps)
         if not streams:
             return None
         request.fingerprint = self._model.fingerprint  # another may have taken the address just now
@@ -63,7 +66,7 @@ class Verifier:
         overflows, logprobs = response.overflows[:], response.logprobs[:] or [b""] * count
         columns = zip(streams, given, response.cached_tokens[:], logprobs, strict=True)
         for entry, (stream, proposal, cached, reported) in enumerate(columns):
-            first, start = start, start + len(proposal.tokens) + 1
+            first, start = start, start + len(proposal.tokens) + (response.steps or 1)
             if stream.target is not held[entry]:  # its client has gone
                 continue
             if entry in answer.unanswered:

@@ -48,9 +48,8 @@ class Output:
         thoughts, texts, reason = [], [], ""
         for place, token in enumerate(tokens):
             if rows is not None:
-                self._add_logprob(
-                    response, verdict, rows, kept[place - 1] + 1 if place else 0, token
-                )
+                position = kept[place - 1] + 1 if kept and place else place
+                self._add_logprob(response, verdict, rows, position, token)
             thought, text, reason = transcript.add(token, calls)
             thoughts.append(thought)
             texts.append(text)
@@ -61,7 +60,7 @@ class Output:
             v1.ORIGIN_CORRECTION if last in proposal.parents else v1.ORIGIN_BONUS,
         )
         response.token_ids.extend(tokens[:count])
-        response.origins.extend(([v1.ORIGIN_DRAFT] * len(kept) + [own])[:count])
+        response.origins.extend(([v1.ORIGIN_DRAFT] * len(kept) + [own] * count)[:count])
         response.text = "".join(texts)
         if thinking := "".join(thoughts):
             response.reasoning_content = thinking
@@ -72,7 +71,7 @@ class Output:
                 nodes = zip(proposal.tokens, proposal.parents, strict=True)
                 names = (model.vocabulary.name(token) for token, parent in nodes if parent == last)
                 response.pieces[-1].rejected.extend(name.decode(errors="replace") for name in names)
-        self._count_round(verdict, min(len(kept), count), times)
+        self._count_round(verdict, min(len(kept), count), count, times)
         if reason:
             response.finish_reason = reason
             response.MergeFrom(self._finish())
@@ -98,8 +97,8 @@ class Output:
         entry = self._logprobs.add(response.logprobs, token, value, rows[position])
         entry.text_offset = self.transcript.detokenizer.offset(token)
 
-    def _count_round(self, verdict: Verdict, accepted: int, times: Times) -> None:
-        self._rounds += 1
+    def _count_round(self, verdict: Verdict, accepted: int, tokens: int, times: Times) -> None:
+        self._rounds += 1 if verdict.proposal.tokens else tokens  # each plain step counts as one
         if size := len(verdict.proposal.tokens):
             self._spec_steps += 1
             self._drafted += size

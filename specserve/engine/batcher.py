@@ -72,6 +72,9 @@ class Batcher:
         """Entries that have arrived and are not yet answered."""
         return len(self._sessions.busy) + sum(len(call.keys) for call in self._inbox.copy())
 
+    def has_queue(self) -> bool:
+        return bool(self._inbox)
+
     def submit(self, call: Call) -> None:
         self._inbox.append(call)
         self._bell.put(None)

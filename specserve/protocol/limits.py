@@ -3,6 +3,7 @@
 MAX_TREE_NODES = 63  # a row's ancestors are the bits of one signed 64-bit integer
 MAX_BATCH_NODES = 4096  # that a batch may put a price on
 MAX_GAMMA = 32
+MAX_STEPS = 16  # of plain decoding, in one call
 MAX_SUPPORT = 64  # tokens in a distribution that the draft sends
 MAX_HIDDEN_LAYERS = 16  # that a head reads
 MAX_STATE_TOKENS = 2048  # at a prompt's end, that a head is shown; few were trained on more

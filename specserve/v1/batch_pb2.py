@@ -27,7 +27,7 @@ from specserve.v1 import draft_pb2 as specserve_dot_v1_dot_draft__pb2
 from specserve.v1 import target_pb2 as specserve_dot_v1_dot_target__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18specserve/v1/batch.proto\x12\x0cspecserve.v1\x1a\x19specserve/v1/common.proto\x1a\x18specserve/v1/draft.proto\x1a\x19specserve/v1/target.proto\"\x8f\x01\n\x05\x42\x61tch\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08releases\x18\x02 \x03(\x04\x12\'\n\x08openings\x18\x03 \x03(\x0b\x32\x15.specserve.v1.Opening\x12\x10\n\x08sessions\x18\x04 \x03(\x04\x12\r\n\x05keeps\x18\x05 \x03(\r\x12\x0e\n\x06\x63ounts\x18\x06 \x03(\r\x12\x0e\n\x06tokens\x18\x07 \x03(\r\"\x95\x02\n\x07Opening\x12\r\n\x05\x65ntry\x18\x01 \x01(\r\x12(\n\x08\x64\x65\x63oding\x18\x02 \x01(\x0b\x32\x16.specserve.v1.Decoding\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x03 \x01(\x0c\x12\x0e\n\x06tenant\x18\x04 \x01(\x0c\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x15\n\x08logprobs\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x12\n\nis_planned\x18\x08 \x01(\x08\x12\x0f\n\x07skipped\x18\t \x01(\r\x12\x10\n\x08priority\x18\n \x01(\x11\x12\x13\n\x0btraceparent\x18\x0b \x01(\t\x12\x14\n\x0ctokenizer_id\x18\x0c \x01(\x0c\x42\x0b\n\t_logprobs\"%\n\x10IntroduceRequest\x12\x11\n\ttokenizer\x18\x01 \x01(\x0c\")\n\x11IntroduceResponse\x12\x14\n\x0ctokenizer_id\x18\x01 \x01(\x0c\":\n\x0cHiddenStates\x12\r\n\x05\x65ntry\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\"\x86\x01\n\x07Outcome\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08\x64\x65\x66\x65rred\x18\x02 \x03(\r\x12\'\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x15.specserve.v1.Failure\x12\x10\n\x08total_ms\x18\x04 \x01(\x02\x12\"\n\x06passes\x18\x05 \x03(\x0b\x32\x12.specserve.v1.Pass\"7\n\x07\x46\x61ilure\x12\r\n\x05\x65ntry\x18\x01 \x01(\r\x12\x0c\n\x04\x63ode\x18\x02 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x03 \x01(\t\"i\n\tProposals\x12\r\n\x05sizes\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x0f\n\x07parents\x18\x03 \x03(\x11\x12\x15\n\rprobabilities\x18\x04 \x03(\x02\x12\x15\n\rdistributions\x18\x05 \x03(\x0c\"\xd6\x01\n\x13ProposeBatchRequest\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.specserve.v1.Batch\x12\x0e\n\x06gammas\x18\x02 \x03(\r\x12$\n\x06prices\x18\x03 \x01(\x0b\x32\x14.specserve.v1.Prices\x12\x11\n\tbudget_ms\x18\x04 \x01(\x02\x12&\n\x07pending\x18\x05 \x01(\x0b\x32\x15.specserve.v1.Pending\x12*\n\x06states\x18\x06 \x03(\x0b\x32\x1a.specserve.v1.HiddenStates\"\x92\x01\n\x14ProposeBatchResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.specserve.v1.Outcome\x12*\n\tproposals\x18\x02 \x01(\x0b\x32\x17.specserve.v1.Proposals\x12&\n\x08\x62ranches\x18\x03 \x03(\x0b\x32\x14.specserve.v1.Branch\"\xa7\x01\n\x12VerifyBatchRequest\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.specserve.v1.Batch\x12*\n\tproposals\x18\x02 \x01(\x0b\x32\x17.specserve.v1.Proposals\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x15\n\rhidden_layers\x18\x04 \x03(\r\x12\x15\n\rstate_entries\x18\x05 \x03(\r\"\xce\x01\n\x13VerifyBatchResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.specserve.v1.Outcome\x12\x13\n\x0b\x63orrections\x18\x02 \x03(\r\x12\x12\n\nacceptance\x18\x03 \x03(\x02\x12\x11\n\toverflows\x18\x04 \x03(\r\x12\x15\n\rcached_tokens\x18\x05 \x03(\r\x12\x10\n\x08logprobs\x18\x06 \x03(\x0c\x12*\n\x06states\x18\x07 \x03(\x0b\x32\x1a.specserve.v1.HiddenStates2\xb5\x01\n\nBatchDraft\x12Y\n\x0cProposeBatch\x12!.specserve.v1.ProposeBatchRequest\x1a\".specserve.v1.ProposeBatchResponse(\x01\x30\x01\x12L\n\tIntroduce\x12\x1e.specserve.v1.IntroduceRequest\x1a\x1f.specserve.v1.IntroduceResponse2e\n\x0b\x42\x61tchTarget\x12V\n\x0bVerifyBatch\x12 .specserve.v1.VerifyBatchRequest\x1a!.specserve.v1.VerifyBatchResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18specserve/v1/batch.proto\x12\x0cspecserve.v1\x1a\x19specserve/v1/common.proto\x1a\x18specserve/v1/draft.proto\x1a\x19specserve/v1/target.proto\"\xb6\x01\n\x05\x42\x61tch\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08releases\x18\x02 \x03(\x04\x12\'\n\x08openings\x18\x03 \x03(\x0b\x32\x15.specserve.v1.Opening\x12\x10\n\x08sessions\x18\x04 \x03(\x04\x12\r\n\x05keeps\x18\x05 \x03(\r\x12\x0e\n\x06\x63ounts\x18\x06 \x03(\r\x12\x0e\n\x06tokens\x18\x07 \x03(\r\x12%\n\x07\x65ndings\x18\x08 \x03(\x0b\x32\x14.specserve.v1.Ending\")\n\x06\x45nding\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\r\"\x95\x02\n\x07Opening\x12\r\n\x05\x65ntry\x18\x01 \x01(\r\x12(\n\x08\x64\x65\x63oding\x18\x02 \x01(\x0b\x32\x16.specserve.v1.Decoding\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x03 \x01(\x0c\x12\x0e\n\x06tenant\x18\x04 \x01(\x0c\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x15\n\x08logprobs\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x12\n\nis_planned\x18\x08 \x01(\x08\x12\x0f\n\x07skipped\x18\t \x01(\r\x12\x10\n\x08priority\x18\n \x01(\x11\x12\x13\n\x0btraceparent\x18\x0b \x01(\t\x12\x14\n\x0ctokenizer_id\x18\x0c \x01(\x0c\x42\x0b\n\t_logprobs\"%\n\x10IntroduceRequest\x12\x11\n\ttokenizer\x18\x01 \x01(\x0c\")\n\x11IntroduceResponse\x12\x14\n\x0ctokenizer_id\x18\x01 \x01(\x0c\":\n\x0cHiddenStates\x12\r\n\x05\x65ntry\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\"\x86\x01\n\x07Outcome\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08\x64\x65\x66\x65rred\x18\x02 \x03(\r\x12\'\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x15.specserve.v1.Failure\x12\x10\n\x08total_ms\x18\x04 \x01(\x02\x12\"\n\x06passes\x18\x05 \x03(\x0b\x32\x12.specserve.v1.Pass\"7\n\x07\x46\x61ilure\x12\r\n\x05\x65ntry\x18\x01 \x01(\r\x12\x0c\n\x04\x63ode\x18\x02 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x03 \x01(\t\"i\n\tProposals\x12\r\n\x05sizes\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x0f\n\x07parents\x18\x03 \x03(\x11\x12\x15\n\rprobabilities\x18\x04 \x03(\x02\x12\x15\n\rdistributions\x18\x05 \x03(\x0c\"\xd6\x01\n\x13ProposeBatchRequest\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.specserve.v1.Batch\x12\x0e\n\x06gammas\x18\x02 \x03(\r\x12$\n\x06prices\x18\x03 \x01(\x0b\x32\x14.specserve.v1.Prices\x12\x11\n\tbudget_ms\x18\x04 \x01(\x02\x12&\n\x07pending\x18\x05 \x01(\x0b\x32\x15.specserve.v1.Pending\x12*\n\x06states\x18\x06 \x03(\x0b\x32\x1a.specserve.v1.HiddenStates\"\x92\x01\n\x14ProposeBatchResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.specserve.v1.Outcome\x12*\n\tproposals\x18\x02 \x01(\x0b\x32\x17.specserve.v1.Proposals\x12&\n\x08\x62ranches\x18\x03 \x03(\x0b\x32\x14.specserve.v1.Branch\"\xb6\x01\n\x12VerifyBatchRequest\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.specserve.v1.Batch\x12*\n\tproposals\x18\x02 \x01(\x0b\x32\x17.specserve.v1.Proposals\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x15\n\rhidden_layers\x18\x04 \x03(\r\x12\x15\n\rstate_entries\x18\x05 \x03(\r\x12\r\n\x05steps\x18\x06 \x01(\r\"\xdd\x01\n\x13VerifyBatchResponse\x12&\n\x07outcome\x18\x01 \x01(\x0b\x32\x15.specserve.v1.Outcome\x12\x13\n\x0b\x63orrections\x18\x02 \x03(\r\x12\x12\n\nacceptance\x18\x03 \x03(\x02\x12\x11\n\toverflows\x18\x04 \x03(\r\x12\x15\n\rcached_tokens\x18\x05 \x03(\r\x12\x10\n\x08logprobs\x18\x06 \x03(\x0c\x12*\n\x06states\x18\x07 \x03(\x0b\x32\x1a.specserve.v1.HiddenStates\x12\r\n\x05steps\x18\x08 \x01(\r2\xb5\x01\n\nBatchDraft\x12Y\n\x0cProposeBatch\x12!.specserve.v1.ProposeBatchRequest\x1a\".specserve.v1.ProposeBatchResponse(\x01\x30\x01\x12L\n\tIntroduce\x12\x1e.specserve.v1.IntroduceRequest\x1a\x1f.specserve.v1.IntroduceResponse2e\n\x0b\x42\x61tchTarget\x12V\n\x0bVerifyBatch\x12 .specserve.v1.VerifyBatchRequest\x1a!.specserve.v1.VerifyBatchResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,31 +35,33 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'specserve.v1.batch_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_BATCH']._serialized_start=123
-  _globals['_BATCH']._serialized_end=266
-  _globals['_OPENING']._serialized_start=269
-  _globals['_OPENING']._serialized_end=546
-  _globals['_INTRODUCEREQUEST']._serialized_start=548
-  _globals['_INTRODUCEREQUEST']._serialized_end=585
-  _globals['_INTRODUCERESPONSE']._serialized_start=587
-  _globals['_INTRODUCERESPONSE']._serialized_end=628
-  _globals['_HIDDENSTATES']._serialized_start=630
-  _globals['_HIDDENSTATES']._serialized_end=688
-  _globals['_OUTCOME']._serialized_start=691
-  _globals['_OUTCOME']._serialized_end=825
-  _globals['_FAILURE']._serialized_start=827
-  _globals['_FAILURE']._serialized_end=882
-  _globals['_PROPOSALS']._serialized_start=884
-  _globals['_PROPOSALS']._serialized_end=989
-  _globals['_PROPOSEBATCHREQUEST']._serialized_start=992
-  _globals['_PROPOSEBATCHREQUEST']._serialized_end=1206
-  _globals['_PROPOSEBATCHRESPONSE']._serialized_start=1209
-  _globals['_PROPOSEBATCHRESPONSE']._serialized_end=1355
-  _globals['_VERIFYBATCHREQUEST']._serialized_start=1358
-  _globals['_VERIFYBATCHREQUEST']._serialized_end=1525
-  _globals['_VERIFYBATCHRESPONSE']._serialized_start=1528
-  _globals['_VERIFYBATCHRESPONSE']._serialized_end=1734
-  _globals['_BATCHDRAFT']._serialized_start=1737
-  _globals['_BATCHDRAFT']._serialized_end=1918
-  _globals['_BATCHTARGET']._serialized_start=1920
-  _globals['_BATCHTARGET']._serialized_end=2021
+  _globals['_BATCH']._serialized_end=305
+  _globals['_ENDING']._serialized_start=307
+  _globals['_ENDING']._serialized_end=348
+  _globals['_OPENING']._serialized_start=351
+  _globals['_OPENING']._serialized_end=628
+  _globals['_INTRODUCEREQUEST']._serialized_start=630
+  _globals['_INTRODUCEREQUEST']._serialized_end=667
+  _globals['_INTRODUCERESPONSE']._serialized_start=669
+  _globals['_INTRODUCERESPONSE']._serialized_end=710
+  _globals['_HIDDENSTATES']._serialized_start=712
+  _globals['_HIDDENSTATES']._serialized_end=770
+  _globals['_OUTCOME']._serialized_start=773
+  _globals['_OUTCOME']._serialized_end=907
+  _globals['_FAILURE']._serialized_start=909
+  _globals['_FAILURE']._serialized_end=964
+  _globals['_PROPOSALS']._serialized_start=966
+  _globals['_PROPOSALS']._serialized_end=1071
+  _globals['_PROPOSEBATCHREQUEST']._serialized_start=1074
+  _globals['_PROPOSEBATCHREQUEST']._serialized_end=1288
+  _globals['_PROPOSEBATCHRESPONSE']._serialized_start=1291
+  _globals['_PROPOSEBATCHRESPONSE']._serialized_end=1437
+  _globals['_VERIFYBATCHREQUEST']._serialized_start=1440
+  _globals['_VERIFYBATCHREQUEST']._serialized_end=1622
+  _globals['_VERIFYBATCHRESPONSE']._serialized_start=1625
+  _globals['_VERIFYBATCHRESPONSE']._serialized_end=1846
+  _globals['_BATCHDRAFT']._serialized_start=1849
+  _globals['_BATCHDRAFT']._serialized_end=2030
+  _globals['_BATCHTARGET']._serialized_start=2032
+  _globals['_BATCHTARGET']._serialized_end=2133
 # @@protoc_insertion_point(module_scope)

@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Batch(_message.Message):
-    __slots__ = ("id", "releases", "openings", "sessions", "keeps", "counts", "tokens")
+    __slots__ = ("id", "releases", "openings", "sessions", "keeps", "counts", "tokens", "endings")
     ID_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     OPENINGS_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class Batch(_message.Message):
     KEEPS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ENDINGS_FIELD_NUMBER: _ClassVar[int]
     id: int
     releases: _containers.RepeatedScalarFieldContainer[int]
     openings: _containers.RepeatedCompositeFieldContainer[Opening]
@@ -25,7 +26,16 @@ class Batch(_message.Message):
     keeps: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., openings: _Optional[_Iterable[_Union[Opening, _Mapping]]] = ..., sessions: _Optional[_Iterable[int]] = ..., keeps: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    endings: _containers.RepeatedCompositeFieldContainer[Ending]
+    def __init__(self, id: _Optional[int] = ..., releases: _Optional[_Iterable[int]] = ..., openings: _Optional[_Iterable[_Union[Opening, _Mapping]]] = ..., sessions: _Optional[_Iterable[int]] = ..., keeps: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ...) -> None: ...
+
+class Ending(_message.Message):
+    __slots__ = ("session", "tokens")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    session: int
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, session: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Opening(_message.Message):
     __slots__ = ("entry", "decoding", "cache_scope", "tenant", "request_id", "logprobs", "vocab_size", "is_planned", "skipped", "priority", "traceparent", "tokenizer_id")
@@ -142,21 +152,23 @@ class ProposeBatchResponse(_message.Message):
     def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ..., proposals: _Optional[_Union[Proposals, _Mapping]] = ..., branches: _Optional[_Iterable[_Union[_draft_pb2.Branch, _Mapping]]] = ...) -> None: ...
 
 class VerifyBatchRequest(_message.Message):
-    __slots__ = ("batch", "proposals", "fingerprint", "hidden_layers", "state_entries")
+    __slots__ = ("batch", "proposals", "fingerprint", "hidden_layers", "state_entries", "steps")
     BATCH_FIELD_NUMBER: _ClassVar[int]
     PROPOSALS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_LAYERS_FIELD_NUMBER: _ClassVar[int]
     STATE_ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     batch: Batch
     proposals: Proposals
     fingerprint: str
     hidden_layers: _containers.RepeatedScalarFieldContainer[int]
     state_entries: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., proposals: _Optional[_Union[Proposals, _Mapping]] = ..., fingerprint: _Optional[str] = ..., hidden_layers: _Optional[_Iterable[int]] = ..., state_entries: _Optional[_Iterable[int]] = ...) -> None: ...
+    steps: int
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., proposals: _Optional[_Union[Proposals, _Mapping]] = ..., fingerprint: _Optional[str] = ..., hidden_layers: _Optional[_Iterable[int]] = ..., state_entries: _Optional[_Iterable[int]] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class VerifyBatchResponse(_message.Message):
-    __slots__ = ("outcome", "corrections", "acceptance", "overflows", "cached_tokens", "logprobs", "states")
+    __slots__ = ("outcome", "corrections", "acceptance", "overflows", "cached_tokens", "logprobs", "states", "steps")
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     CORRECTIONS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTANCE_FIELD_NUMBER: _ClassVar[int]
@@ -164,6 +176,7 @@ class VerifyBatchResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     outcome: Outcome
     corrections: _containers.RepeatedScalarFieldContainer[int]
     acceptance: _containers.RepeatedScalarFieldContainer[float]
@@ -171,4 +184,5 @@ class VerifyBatchResponse(_message.Message):
     cached_tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[bytes]
     states: _containers.RepeatedCompositeFieldContainer[HiddenStates]
-    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ..., corrections: _Optional[_Iterable[int]] = ..., acceptance: _Optional[_Iterable[float]] = ..., overflows: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[bytes]] = ..., states: _Optional[_Iterable[_Union[HiddenStates, _Mapping]]] = ...) -> None: ...
+    steps: int
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ..., corrections: _Optional[_Iterable[int]] = ..., acceptance: _Optional[_Iterable[float]] = ..., overflows: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[bytes]] = ..., states: _Optional[_Iterable[_Union[HiddenStates, _Mapping]]] = ..., steps: _Optional[int] = ...) -> None: ...

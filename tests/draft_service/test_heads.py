@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 
+from orchestrator.speculation.planner import Planner
 from specserve import v1
 from specserve.engine import engine
 from specserve.engine.kernels.cpu.ops import CpuOps
@@ -93,6 +94,22 @@ async def test_only_the_states_of_kept_tokens_cross_the_wire(serve, rounds, monk
     rounds.clear()
     await client.generate(**REQUEST)  # the prompt's states have needed several messages
     check(head, rounds)
+
+
+async def test_plain_steps_give_their_states(serve, rounds, monkeypatch):
+    _, client = await serve("eagle3")
+    monkeypatch.setattr(Planner, "plan", lambda *_: None)
+    logs, add = [], StateLog.add
+    monkeypatch.setattr(StateLog, "add", lambda log, *rest: logs.append(log) or add(log, *rest))
+    kept = []
+    for steps in (1, 4):
+        monkeypatch.setattr(Planner, "plain_steps", lambda *_, steps=steps: steps)
+        rounds.clear()
+        await client.generate(**REQUEST | {"gamma": None}, cache_prompt=False)
+        kept.append((len(rounds), logs[-1].read(0, logs[-1].end)))
+    (calls, (start, rows)), (fewer, states) = kept
+    assert (calls, fewer, start, len(rows)) == (30, 9, 1, (len(PROMPT) + 29) * ROW_BYTES)
+    assert states == (start, rows)
 
 
 @pytest.mark.parametrize("kind", KINDS)

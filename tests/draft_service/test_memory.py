@@ -69,3 +69,14 @@ async def test_a_salt_keeps_guesses_apart_through_the_services(cluster, model, r
         await client.generate(**request, cache_salt=salt)
         await cluster.wait_until_empty()
         assert any(set(drafted) - set(tokens) for tokens, drafted in rounds) == recalls
+
+
+async def test_an_output_is_remembered_to_its_last_token(cluster, model, monkeypatch):
+    monkeypatch.setattr("orchestrator.speculation.planner._ALLOWANCE", 1000)
+    monkeypatch.setattr("orchestrator.speculation.planner._EXPLORING", 1000)
+    client = await cluster.serve(model(), "lookup")
+    reply = await client.generate(token_ids=PROMPT, max_tokens=30, ignore_eos=True, seed=1)
+    await cluster.wait_until_empty()
+    tables = cluster.nodes[0].service.tables
+    remembered = tables.memory["token"][1 : 1 + tables.shared[0]["remembered"]]
+    assert remembered[-34:].tolist() == [*PROMPT[-4:], *reply.token_ids]

@@ -111,6 +111,14 @@ def test_one_stall_of_the_draft_does_not_stop_speculation():
     assert simulation.speedup(length=300) > 0.8 * usual > 1.5
 
 
+def test_only_quick_passes_share_a_call():
+    planner = Planner()
+    assert planner.plain_steps(1) == 1
+    for rows, ms in ((1, 6), (64, 30), (256, 100)):
+        planner.costs.observe(rows, ms)
+    assert [planner.plain_steps(rows) for rows in (1, 64, 256)] == [4, 2, 1]
+
+
 def test_a_prediction_is_cut_to_what_its_rows_are_worth():
     lengths = []
     for machine in (SMOOTH, GPU):
@@ -146,7 +154,7 @@ def test_a_first_request_does_not_try_a_draft_that_is_known_to_be_too_far():
 def test_a_target_that_is_always_busy_still_speculates():
     """After the first few, no pass is as small as a plain one would be."""
     simulations = [Simulation(GPU, noise=0.05, seed=seed) for seed in range(4)]
-    assert statistics.mean(s.speedup(16, 64, prompt=50) for s in simulations) > 1.25
+    assert statistics.mean(s.speedup(16, 64, prompt=50) for s in simulations) > 1.2
     assert simulations[0].speedup(16, 3000) > 1.4
 
 

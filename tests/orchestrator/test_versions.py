@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from unittest import mock
 
 import httpx
 import openai
@@ -33,6 +34,7 @@ def in_service(cluster):
 async def paused_stream(cluster, targets, **settings):
     """A stream that is not read until the test goes on, and so soon leaves its target's batch."""
     await cluster.orchestrator(targets, **settings)
+    cluster.enter_context(mock.patch("orchestrator.speculation.planner._MOST_STEPS", 1))
     request = v1.GenerateRequest(token_ids=PROMPT, max_tokens=12, ignore_eos=True)
     request.sampling.temperature = 0
     stream = cluster.front.service.GenerateStream(request, b"")

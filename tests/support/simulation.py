@@ -199,6 +199,7 @@ class Simulation:
             iter(request.batch.tokens),
         )
         rows = prefill = 0
+        response.steps = steps = 1 if request.proposals.tokens else max(1, request.steps)
         given = proposals.unpack(request.proposals)
         for session, keep, count, proposal in zip(
             batch.sessions, batch.keeps, batch.counts, given, strict=True
@@ -206,12 +207,15 @@ class Simulation:
             *_, self._held[session] = self._held.get(session), *(next(tokens) for _ in range(count))
             lasts = (self._held[session], *proposal.tokens)
             response.corrections.extend(position(token)[2][self.useless] for token in lasts)
+            for _ in range(steps - 1):
+                response.corrections.append(position(response.corrections[-1])[2][self.useless])
             response.cached_tokens.append(0)
             rows, prefill = rows + len(lasts), prefill + (0 if keep or self.cached else count - 1)
-            self.sizes.append(len(proposal.tokens))
-        while rows:
-            chunk, prefill = min(prefill, CHUNK_ROWS), prefill - min(prefill, CHUNK_ROWS)
-            size, rows = (chunk, rows) if prefill else (chunk + rows, 0)
+            self.sizes += [len(proposal.tokens)] * steps
+        chunks = [CHUNK_ROWS] * ((prefill - 1) // CHUNK_ROWS)
+        passes = [(chunk, chunk) for chunk in chunks]
+        passes += [(rows + prefill - sum(chunks), prefill - sum(chunks))] * bool(rows)
+        for size, chunk in passes + [(rows, 0)] * (steps - 1):
             self.clock.ms += (ms := self.machine.verify_ms(size))
             seen_ms = ms * (1 + (self.noise + 1e-4) * self.rng.expovariate(1))
             response.outcome.passes.add(

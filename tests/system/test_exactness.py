@@ -24,12 +24,12 @@ PROMPT = [5, 40, 41, 42, 7, 40, 41, 42, 9, 40]
 async def test_greedy_ids_equal_transformers(cluster, model, family):
     client = await cluster.serve(model(family), model(family, noise=0.08))
     expected = tiny.reference_greedy(model(family), PROMPT, 40)
-    for rule, gamma in itertools.product(RULES, [None, 3]):
+    for rule, gamma in itertools.product(RULES, [None, 0, 3]):
         response = await client.generate(
             token_ids=PROMPT, max_tokens=40, temperature=0, ignore_eos=True, rule=rule, gamma=gamma
         )
         assert response.token_ids == expected
-        assert gamma is None or response.num_accepted_draft_tokens > 0
+        assert not gamma or response.num_accepted_draft_tokens > 0
     await cluster.wait_until_empty()
 
 

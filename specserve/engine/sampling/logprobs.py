@@ -16,9 +16,11 @@ class Logprobs:
         (self._chosen,) = (wanted >= 0).nonzero()
         self._count = min(int(wanted.max()), logits.shape[1])
         slots, nodes = rows[self._chosen].T
-        # A session's rows are its last token's, and then its nodes' in order.
+        # A session's rows are its last token's, and then its nodes' in order. But a later step of
+        # plain decoding has only its node, which was the correction of the step before.
+        has_parent = (nodes >= 0) & np.isin(slots, slots[nodes < 0])
         parents = np.arange(len(nodes)) - nodes + records["parents"][slots, nodes]
-        places = np.where(nodes < 0, 0, parents * logits.shape[1] + records["tree"][slots, nodes])
+        places = (parents * logits.shape[1] + records["tree"][slots, nodes]) * has_parent
         self._rows, self._nodes = to_device(ops, np.stack([self._chosen, places]))
         self._all = logits.index_select(0, self._rows).log_softmax(dim=-1)
 
