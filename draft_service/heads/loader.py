@@ -16,15 +16,12 @@ from specserve.engine.checkpoint import Checkpoint
 from specserve.engine.checkpoint.files import CONFIG, read_json
 from specserve.engine.kernels.ops import Ops
 from specserve.engine.layers.builder import Builder
-from specserve.engine.loader import LoadedModel, formats, generation, text_model
+from specserve.engine.loader import LoadedModel, formats, read_text_side, text_model
 from specserve.engine.loader.context import context_length
-from specserve.engine.loader.tokenizer import export, read_tokenizer
 from specserve.engine.models import Model
 from specserve.engine.parallel.ranks import ALONE
 from specserve.engine.settings import QUANTIZATIONS, ModelSettings
-from specserve.grammar import Grammars
 from specserve.protocol.limits import MAX_HIDDEN_LAYERS
-from specserve.vocabulary import Vocabulary
 
 _SPARE = r"t2d|d2t|verifier_.*|.*inv_freq"  # for training
 
@@ -43,10 +40,8 @@ def load_head(
         layers = _check_fit(config, tensors, name, shape)
         if not tensors.keys() >= {"embed_tokens.weight", "lm_head.weight"}:
             tensors = _ends(packed or formats.stored(target)) | tensors
-        tokenizer = read_tokenizer(target.tokenizer_folder)
-        exported = export(tokenizer, target.tokenizer_folder, None)
         width, length = shape.vocab_size, context_length(shape, None)
-        ends = sorted(t for t in generation.end_tokens(target.base, tokenizer) if 0 <= t < width)
+        exported, size, ends, grammars = read_text_side(target, width)
 
     stated = tensors["fc.weight"].dtype
     dtype = stated if settings.dtype == "auto" else getattr(torch, settings.dtype)
@@ -60,11 +55,11 @@ def load_head(
         name=settings.model,
         model=Model(head, ALONE, build.attention, [], dtype, width, length, is_draft=True),
         fingerprint=config.kind,
-        usable_vocab_size=min(width, len(tokenizer)),
+        usable_vocab_size=size,
         eos_tokens=ends,
         default_sampling=v1.Sampling(),
         tokenizer=exported,
-        grammars=Grammars(Vocabulary(tokenizer.backend_tokenizer), width, ends),
+        grammars=grammars,
     )
     sizes = {"hidden_size": shape.hidden_size, "layer_count": shape.num_hidden_layers}
     return loaded, head, v1.ModelInfoResponse(hidden_layers=layers, **sizes)

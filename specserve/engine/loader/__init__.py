@@ -51,13 +51,9 @@ def load(
         checkpoint, weights = opened[0], Weights(settings, ops, opened, as_draft, ranks)
         hasher.start(checkpoint.weights)
 
-        width, base = weights.vocab_size, checkpoint.base
-        tokenizer = read_tokenizer(checkpoint.tokenizer_folder)
-        exported = export(tokenizer, checkpoint.tokenizer_folder, settings.chat_template)
-        ends = sorted(
-            token for token in generation.end_tokens(base, tokenizer) if 0 <= token < width
-        )
-        defaults = v1.Sampling() if as_draft else generation.default_sampling(base)
+        width = weights.vocab_size
+        exported, size, ends, grammars = read_text_side(checkpoint, width, settings.chat_template)
+        defaults = v1.Sampling() if as_draft else generation.default_sampling(checkpoint.base)
 
         model = weights.read()
         version = hasher.finish(
@@ -73,12 +69,23 @@ def load(
         name=settings.served_model_name or name,
         model=model,
         fingerprint=version,
-        usable_vocab_size=min(width, len(tokenizer)) if as_draft else width,
+        usable_vocab_size=size if as_draft else width,
         eos_tokens=ends,
         default_sampling=defaults,
         tokenizer=exported,
-        grammars=Grammars(Vocabulary(tokenizer.backend_tokenizer), width, ends),
+        grammars=grammars,
     )
+
+
+def read_text_side(
+    checkpoint: Checkpoint, width: int, chat_template: str | None = None
+) -> tuple[v1.Tokenizer, int, list[int], Grammars]:
+    """The tokenizer, how many of the `width` logits it has tokens for, the ends, and grammars."""
+    tokenizer = read_tokenizer(checkpoint.tokenizer_folder)
+    exported = export(tokenizer, checkpoint.tokenizer_folder, chat_template)
+    ends = sorted(t for t in generation.end_tokens(checkpoint.base, tokenizer) if 0 <= t < width)
+    grammars = Grammars(Vocabulary(tokenizer.backend_tokenizer), width, ends)
+    return exported, min(width, len(tokenizer)), ends, grammars
 
 
 def load_share(settings: ModelSettings, ops: Ops, checkpoint: Checkpoint, ranks: Ranks) -> Model:
