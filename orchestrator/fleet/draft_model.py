@@ -35,7 +35,7 @@ class DraftModel:
         return self._fits[target]
 
     def forget_targets(self) -> None:
-        """For when the draft has."""
+        """For when the draft has, or a target has changed."""
         self._fits.clear()
 
     def _compare(self, target: ServedModel) -> Fit:

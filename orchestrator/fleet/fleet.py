@@ -63,10 +63,13 @@ class Fleet:
     def targets_for(self, model: ServedModel) -> list[Replica[ServedModel]]:
         return [replica for replica in self.targets.ready if replica.model is model]
 
-    def drafts_for(self, model: ServedModel) -> list[Replica[DraftModel]]:
-        """Those of the best kind that fit it."""
+    def drafts_for(
+        self, model: ServedModel, gives_states: bool = True
+    ) -> list[Replica[DraftModel]]:
+        """Those of the best kind that fit it. Not all of its targets need give hidden states."""
         kinds = {r: r.model.fit(model).kind for r in self.drafts.ready if r.model}
-        best = max(kinds.values(), default=Kind.UNFIT)
+        usable = (kind for kind in kinds.values() if gives_states or kind != Kind.HEAD)
+        best = max(usable, default=Kind.UNFIT)
         return [replica for replica, kind in kinds.items() if kind == best != Kind.UNFIT]
 
     def pair(self) -> bool:
@@ -101,6 +104,10 @@ class Fleet:
             key = (info.model, info.fingerprint)
             model = self._versions.get(key) or await asyncio.to_thread(ServedModel, info)
             self._versions[key], self._has_had_target = model, True
+        if info.hidden_size and not model.hidden_size:  # the first of its targets that heads fit
+            model.hidden_size, model.layer_count = info.hidden_size, info.layer_count
+            for draft in filter(None, [replica.model for replica in self.drafts.replicas]):
+                draft.forget_targets()
         return model
 
     async def _admit_draft(self, info: v1.ModelInfoResponse) -> DraftModel:

@@ -25,7 +25,7 @@ def start(
         fit.difference = ""
         yield draft.spawn(_introduce(draft, model, fit, difference))
     for target in targets if fit.kind == Kind.HEAD else ():
-        if not target.tapped.issuperset(layers):
+        if target.info.hidden_size and not target.tapped.issuperset(layers):
             target.tapped.update(layers)
             yield target.spawn(_tap(target, layers))
 

@@ -66,7 +66,7 @@ class Drafter:
 
     def _attach(self, streams: list[Stream]) -> tuple[list[Stream], list[Stream]]:
         """Those that could have a draft this round: with a fixed gamma, and with a planned one."""
-        now, drafts = time.monotonic(), None
+        now, drafts, gives_states = time.monotonic(), None, self._target.info.hidden_size > 0
         fixed: list[Stream] = []
         planned: list[Stream] = []
         for stream in streams:
@@ -85,7 +85,8 @@ class Drafter:
             ):
                 stream.leave_draft()
             if not stream.draft:
-                drafts = self._around.fleet.drafts_for(self._model) if drafts is None else drafts
+                if drafts is None:
+                    drafts = self._around.fleet.drafts_for(self._model, gives_states)
                 if not (able := [draft for draft in drafts if placement.fits(draft, length)]):
                     continue
                 replica = choose(able, stream.tokens, stream.opening.cache_scope)

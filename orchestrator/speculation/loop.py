@@ -31,6 +31,9 @@ class Loop:
 
     def join(self, stream: Stream) -> None:
         stream.target = Session(self.target, stream.opening, stream.tokens)
+        if stream.states and not self.target.info.hidden_size:  # its head would starve here
+            stream.leave_draft()
+            stream.states = None
         stream.resume = self._offer
         self._offer(stream)
 

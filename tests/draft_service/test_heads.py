@@ -9,13 +9,14 @@ import torch
 
 from orchestrator.speculation.planner import Planner
 from specserve import v1
+from specserve.client import Client
 from specserve.engine import engine
 from specserve.engine.kernels.cpu.ops import CpuOps
 from specserve.errors import InvalidRequest, SetupError
 from specserve.protocol.decoding import RULES
 from specserve.protocol.hidden_states import StateLog
 from specserve.rpc.server import Listening
-from tests.support import tiny
+from tests.support import processes, tiny
 from tests.support.cluster import until
 from tests.support.heads import RandomHead
 from tests.support.recorder import RecordingOps
@@ -198,6 +199,34 @@ async def test_other_targets_give_their_states(serve, model, rounds, family, ran
     check(head, rounds)
 
 
+async def test_a_head_serves_only_the_replicas_that_give_states(cluster, target, tmp_path, rounds):
+    """One spread over GPUs gives none, and nor does an older release."""
+
+    async def stateless(*listening):
+        node = await cluster.target(target, *listening)
+        taps = node.service.engine.loaded.model.taps
+        taps.hidden_size = taps.layer_count = 0
+        return node
+
+    head, first = RandomHead(tmp_path, target, "eagle3", depth=1), await stateless()
+    drafts = [await cluster.draft(head.folder, target=target), await cluster.draft("lookup")]
+    client, request = await cluster.orchestrator([first], drafts), REQUEST | {"max_tokens": 300}
+    expected = (await client.generate(**request)).token_ids
+    assert drafts[0].service.proposer.rows == 0
+
+    second = await cluster.replace(first, target)
+    rounds.clear()
+    await client.generate(**REQUEST)
+    check(head, rounds)
+
+    stream = client.stream(**request)
+    tokens = list((await anext(stream)).token_ids)
+    await second.server.stop(grace=0)
+    third = await stateless(Listening(port=second.server.port))
+    assert tokens + [token async for part in stream for token in part.token_ids] == expected
+    assert third.service.engine.rows > len(PROMPT), "the stream had ended before the failure"
+
+
 async def test_a_head_for_another_target_is_refused(cluster, model, target, tmp_path, caplog):
     head = RandomHead(tmp_path, target, "dflash", depth=2)
     for other, reason in (
@@ -269,3 +298,35 @@ async def test_heads_and_their_target_keep_the_rules_of_graphs(serve, cluster, m
         )
     assert max(launches) <= 3 and not (draft.faults or target.faults)
     assert (draft.counts["captures"], target.counts["captures"]) == captures
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stream_outlives_the_processes_of_its_head_and_its_target(target, tmp_path, kind):
+    head = RandomHead(tmp_path, target, kind, depth=2 if kind == "dflash" else 1)
+    ports = {name: processes.free_port() for name in ("draft", "target", "orchestrator")}
+    flags = {"draft": ("--model", head.folder, "--target", target), "target": ("--model", target)}
+    address, request = f"127.0.0.1:{ports['orchestrator']}", REQUEST | {"max_tokens": 300}
+    with processes.Processes() as running, Client(address) as client:
+
+        def start(name):
+            return running.start(name, *flags[name], "--port", ports[name], "--threads", 1)
+
+        services = {name: start(name) for name in flags}
+        fleet = [f"--{name}s=127.0.0.1:{ports[name]}" for name in flags]
+        running.start("orchestrator", *fleet, "--port", ports["orchestrator"], "--target-wait", 120)
+        processes.wait_for_replicas(address, 1, 1)
+        expected = client.generate(**request | {"gamma": 0}, cache_prompt=False).token_ids
+
+        stream = client.stream(**request)
+        parts = [next(stream)]
+        for process in services.values():
+            process.kill()
+            process.wait()
+        start("draft")
+        processes.wait_for_replicas(address, 0, 1)
+        start("target")
+        parts += stream
+        assert [token for part in parts for token in part.token_ids] == expected
+        assert any(v1.ORIGIN_DRAFT in part.origins for part in parts[-20:])
+        assert client.generate(**REQUEST).usage.cached_tokens, "it had ended before the failure"

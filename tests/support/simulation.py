@@ -131,7 +131,7 @@ class Simulation:
         target = self._replica("Target", "one", self._verify, v1.VerifyBatchRequest)
         where = "one" if machine.is_shared else "two"
         draft = self._replica("Draft", where, self._propose, v1.ProposeBatchRequest)
-        fleet = SimpleNamespace(drafts_for=lambda _: [draft], check_open=lambda: None)
+        fleet = SimpleNamespace(drafts_for=lambda *_: [draft], check_open=lambda: None)
         self._registry = CollectorRegistry()
         around = Surroundings(fleet, Metrics(self._registry), Trace(None))
         self.loop = Loop(target, SimpleNamespace(fingerprint=""), around)
