@@ -25,6 +25,7 @@ async def measure(address, port, streams, gamma, seconds=8):
     async def keep_asking(client, seed):
         nonlocal tokens
         request = {"token_ids": [5, 6, seed], "seed": seed, "gamma": gamma, "ignore_eos": True}
+        request |= {"cache_prompt": False}  # or the draft would recall the last answer
         while True:
             async for part in client.stream(**request, max_tokens=200 + seed % 100):
                 tokens += len(part.token_ids)

@@ -21,7 +21,7 @@ KINDS = {
     "schema": {"json_schema": {"type": "array", "items": _ITEM, "minItems": 50}},
     "logprobs": ENDLESS | {"logprobs": 5},
     "google": ENDLESS | {"rule": "google"},
-    "planned": ENDLESS | {"gamma": None},
+    "planned": ENDLESS | {"gamma": None, "cache_prompt": False},  # or answers would be recalled
 }
 
 

@@ -74,7 +74,8 @@ class OrchestratorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """Return the output a round at a time. Texts and per-token lists join to what Generate returns.
+        """Return the output a round, or a few quick plain ones, at a time. Texts and per-token lists join
+        to what Generate returns.
         The last message has the finish reason and the totals.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
