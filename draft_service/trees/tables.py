@@ -97,17 +97,13 @@ def _give_key(tables: Tables, secret: bytes, slot: int, opening: v1.Opening) -> 
     tables.rounds["scope"][slot] = int.from_bytes(digest)
 
 
-def remember(tables: Tables, slot: int, ending: Sequence[int] = ()) -> None:
-    """As a session ends: its output, and enough of the prompt to find the start of that by."""
+def remember(tables: Tables, slot: int, last: Sequence[int] = ()) -> None:
+    """As a session ends: its output with the `last` tokens, and enough of the prompt to find it."""
     record, state, shared = tables.records[slot], tables.rounds[slot], tables.shared[0]
-    if (
-        state["epoch"] == record["epoch"]
-        and record["length"] + len(ending) > record["prompt_length"]
-    ):
+    length, ending = record["length"], np.array(last, np.uint32)
+    if state["epoch"] == record["epoch"] and length + len(ending) > record["prompt_length"]:
         start = max(0, record["prompt_length"] - suffix_index.LONGEST_MATCH)
-        tokens = np.append(
-            tables.tokens[slot, start : record["length"]], np.array(ending, np.uint32)
-        )
+        tokens = np.append(tables.tokens[slot, start:length], ending)
         memory.remember(tables.memory, shared["remembered"], state["scope"], tokens)
         shared["remembered"] += len(tokens)
         state["epoch"] = -1  # once

@@ -14,6 +14,7 @@ from specserve.protocol import limits
 from specserve.protocol.hidden_states import StateLog
 
 _BATCH_BYTES = limits.MAX_REQUEST_BYTES // 2
+_ENDING_TOKENS = 256  # so that those of all sessions fit in the other half of a message
 _RELEASE_DELAY_SECONDS = 0.002  # in which the next batch may take it along
 _RELEASE_SECONDS = 900.0  # it may queue behind a pass, and timing out would end other sessions
 
@@ -51,9 +52,8 @@ class Session:
     def send_ending(self) -> None:
         """Before it closes, so that a draft remembers the whole output."""
         if self.sent and self.replica.link.takes_batches:
-            self.replica.endings.append(
-                v1.Ending(session=self.number, tokens=self.tokens[self.sent :])
-            )
+            rest = self.tokens[self.sent : self.sent + _ENDING_TOKENS]
+            self.replica.endings.append(v1.Ending(session=self.number, tokens=rest))
 
     def close(self) -> None:
         """If the replica is not reached, the session ends with its stream or its time-to-live."""
