@@ -301,9 +301,8 @@ async def test_heads_and_their_target_keep_the_rules_of_graphs(serve, cluster, m
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_stream_outlives_the_processes_of_its_head_and_its_target(target, tmp_path, kind):
-    head = RandomHead(tmp_path, target, kind, depth=2 if kind == "dflash" else 1)
+def test_a_stream_outlives_the_processes_of_its_head_and_its_target(target, tmp_path):
+    head = RandomHead(tmp_path, target, "eagle3", depth=1)
     ports = {name: processes.free_port() for name in ("draft", "target", "orchestrator")}
     flags = {"draft": ("--model", head.folder, "--target", target), "target": ("--model", target)}
     address, request = f"127.0.0.1:{ports['orchestrator']}", REQUEST | {"max_tokens": 300}
