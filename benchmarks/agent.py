@@ -64,7 +64,7 @@ PEERS = {
     ],
     "ik_llama.cpp": [
         "-rtr --spec-type ngram-mod:n_max=15,n_min=1,ngram_size_n=4",
-        "-rtr --spec-type suffix:n_max=15,n_min=1,suffix_min_match_len=2,p_min=0.1",
+        "-rtr --spec-type suffix:n_max=31,n_min=1,suffix_min_match_len=3,p_min=0.3",
     ],
 }
 
