@@ -77,7 +77,7 @@ class TargetService(BatchService):
             samples = engine.run(job, spans, 1, q)
             if more and samples and not (job.deferred or job.failures):
                 samples, steps = decode_on(engine, job, samples, 1 + more, self.batcher.has_queue)
-            responses = self._respond(job, positions * steps, samples, is_computed)
+        responses = self._respond(job, positions * steps, samples, is_computed)
         for response in responses:
             response.steps = steps
         if states:

@@ -24,9 +24,11 @@ class PassCosts:
     def observe(self, rows: int, ms: float) -> None:
         if not (0 < rows <= MAX_ROWS and ms > 0):
             return
-        self._seen_at[rows] = self.passes = self.passes + 1
+        self.passes += 1
+        self._seen_at[rows] = self.passes
         if known := self._samples.setdefault(rows, deque(maxlen=_SAMPLES)):
-            self._level *= min(max(ms * len(known) / sum(known) / self._level, 0.7), 1.4) ** 0.25
+            surprise = ms / (self._level * sum(known) / len(known))
+            self._level *= min(max(surprise, 0.7), 1.4) ** 0.25
         if self.passes % 4 == 0 or (not known and len(self._samples) < 64):
             self._curves = None
         known.append(ms / self._level)
@@ -38,8 +40,9 @@ class PassCosts:
 
     def ms(self, rows: np.ndarray | int, at_best: bool = False) -> np.ndarray:
         """`at_best` is for exploring: a size that looked dear would never be tried."""
-        self._curves, within = self._curves or self._fit(), np.minimum(rows, MAX_ROWS)
-        return np.asarray(self._level * self._curves[at_best][within] * (rows / within))
+        likely, lowest = self._curves = self._curves or self._fit()
+        curve, within = lowest if at_best else likely, np.minimum(rows, MAX_ROWS)
+        return np.asarray(self._level * curve[within] * (rows / within))
 
     @property
     def prefill_row_ms(self) -> float:
@@ -48,20 +51,29 @@ class PassCosts:
 
     def at_most(self, rows: int, more: np.ndarray) -> np.ndarray:
         """What `more` rows add. Past the largest size seen, each may cost as much as the mean."""
-        unseen = more / max(rows, _FEW_ROWS) * (rows >= max(self._samples))
-        return np.asarray(np.maximum(self.ms(rows + more) - self.ms(rows), self.ms(rows) * unseen))
+        base = self.ms(rows)
+        unseen_row_ms = base / max(rows, _FEW_ROWS) if rows >= max(self._samples) else 0
+        return np.asarray(np.maximum(self.ms(rows + more) - base, more * unseen_row_ms))
 
     def _fit(self) -> tuple[np.ndarray, np.ndarray]:
-        """A line through the sizes seen, which is level below the smallest; and a bound under."""
+        """The likely curve, which is level below the smallest size seen, and the lowest."""
         for rows in [r for r, at in self._seen_at.items() if self.passes - at > _FORGET_AFTER]:
             del self._samples[rows], self._seen_at[rows]
         known = [(r, min(ms), _DOUBT / len(ms) ** 2) for r, ms in sorted(self._samples.items())]
         sizes, times, doubts = np.array(known).T
-        # Fewer rows never take longer.
-        times, lows = np.minimum.accumulate([times[::-1], (times * (1 - doubts))[::-1]], 1)[:, ::-1]
-        slope = (times[-1] - times[0]) / max(1, sizes[-1] - sizes[0])
-        line = np.interp(_ROWS, sizes, times) + slope * np.maximum(0, _ROWS - sizes[-1])
-        return np.maximum(line, bound := _bound_under(sizes, lows)), bound
+        lowest = _bound_under(sizes, _rising(times * (1 - doubts)))
+        return np.maximum(lowest, _line_through(sizes, _rising(times))), lowest
+
+
+def _rising(times: np.ndarray) -> np.ndarray:
+    """Fewer rows never take longer."""
+    return np.minimum.accumulate(times[::-1])[::-1]
+
+
+def _line_through(sizes: np.ndarray, times: np.ndarray) -> np.ndarray:
+    slope = (times[-1] - times[0]) / max(1, sizes[-1] - sizes[0])
+    line: np.ndarray = np.interp(_ROWS, sizes, times) + slope * np.maximum(0, _ROWS - sizes[-1])
+    return line
 
 
 def _bound_under(sizes: np.ndarray, times: np.ndarray) -> np.ndarray:

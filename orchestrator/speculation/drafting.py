@@ -9,7 +9,7 @@ from orchestrator.fleet.pool import choose
 from orchestrator.fleet.replica import Replica
 from orchestrator.fleet.served_model import ServedModel
 from orchestrator.speculation.draft_calls import SHORT_PREFILL, DraftCalls
-from orchestrator.speculation.planner import FEW, LEAST_TOKENS, Drafted, Plan, Planner
+from orchestrator.speculation.planner import LEAST_TOKENS, Drafted, Plan, Planner
 from orchestrator.speculation.stream import Stream
 from orchestrator.speculation.surroundings import Surroundings
 from specserve import v1
@@ -48,10 +48,7 @@ class Drafter:
         rows = len(streams) + sum([stream.request.gamma or 0 for stream in fixed])
         certain = sum([max(0, s.certain_length - len(s.tokens)) for s in planned])
         plan = self._planner.plan(drafted, rows, certain) if planned else None
-        # Hidden states must be worth their transfer. A few requests' cost next to nothing.
-        is_worth_states = (
-            bool(plan) or len(streams) <= FEW or self._planner.is_hopeful(len(streams))
-        )
+        is_worth_states = bool(plan) or self._planner.may_speculate(drafted.load)
         for stream in fixed + planned:
             stream.wants_states = is_worth_states or stream.request.gamma is not None
         fixed, ready = ([s for s in each if s.can_be_drafted] for each in (fixed, planned))
@@ -92,15 +89,19 @@ class Drafter:
                 replica = choose(able, stream.tokens, stream.opening.cache_scope)
                 stream.join_draft(replica, self._model)
             (planned if stream.request.gamma is None else fixed).append(stream)
-        if streams and (fixed or planned or not any(stream.draft for stream in streams)):
-            self.can_overlap = self._has_own_hardware((fixed or planned or streams)[0])
+        if drafting := fixed or planned:
+            self.can_overlap = self._has_own_hardware(drafting[0])
+        elif not any(stream.draft for stream in streams):
+            self.can_overlap = self._target.info.device != "cpu"
         return fixed, planned
 
     async def _admit(
         self, planned: list[Stream], plan: Plan | None, drafted: Drafted
     ) -> list[Stream]:
         """Those whose text the draft has, or can afford to compute."""
-        admitted, for_branches, plan = [], plan, plan if plan and plan.can_wait else None
+        admitted, for_branches = [], plan
+        if plan and not plan.can_wait:
+            plan = None
         for stream in planned:
             if stream.draft_task and await self._use_branch(stream, for_branches):
                 drafted.sharers += 1
@@ -185,8 +186,9 @@ class Drafter:
 
     def _has_own_hardware(self, stream: Stream) -> bool:
         """Lookup has none, and leaves a GPU free all the same."""
-        info = self._target.info
-        return _hardware(stream) != info.hardware_id if _hardware(stream) else info.device != "cpu"
+        if not _hardware(stream):
+            return self._target.info.device != "cpu"
+        return not self._shares_hardware(stream)
 
 
 def _is_current(stream: Stream) -> bool:

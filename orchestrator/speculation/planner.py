@@ -26,7 +26,7 @@ _MOST_STEPS, _STEPS_MS = 4, 64.0  # in one call of plain decoding, which a new r
 _MOST_SAVED_MS = 10_000.0
 _MEMORY, _PRIOR_ROUNDS = 0.98, 3.0
 _PLAIN_EVERY = 200  # passes; a plain round now and then keeps the comparison honest
-FEW = 3  # requests; with more, no size of pass comes often enough to put a hopeful price right
+_FEW = 3  # requests; with more, no size of pass comes often enough to put a hopeful price right
 _EXPECTED_TOKENS = 128  # still to come, when weighing the cost of the draft's prefill
 LEAST_TOKENS = 32  # of a prompt's end, that are worth drafting from
 _BEST_ACCEPTANCE, _FAIR_ACCEPTANCE = 0.9, 0.75
@@ -106,7 +106,12 @@ class Planner:
         self._records: dict[int, _Record] = {}  # by the magnitude of the load
 
     def is_hopeful(self, load: int) -> bool:
-        return not (record := self._records.get(load.bit_length())) or record.speedup > 1
+        record = self._records.get(load.bit_length())
+        return record is None or record.speedup > 1
+
+    def may_speculate(self, load: int) -> bool:
+        """Whether hidden states are worth their transfer. A few requests' cost next to nothing."""
+        return load <= _FEW or self.is_hopeful(load)
 
     def plan(self, drafted: Drafted, rows: int, certain_tokens: int) -> Plan | None:
         """None for plain decoding. The batch will go on for at least `certain_tokens` in all."""
@@ -114,7 +119,8 @@ class Planner:
         if not costs.has_seen(drafted.rows, within=_PLAIN_EVERY):
             return None
         nodes = np.arange(min(MAX_TREE_NODES * drafted.planned, MAX_ROWS) + 1)
-        likely, times = (self._ms(drafted.rows + nodes, each) for each in (False, load <= FEW))
+        likely = self._ms(drafted.rows + nodes)
+        times = self._ms(drafted.rows + nodes, at_best=True) if load <= _FEW else likely
         drafted.call_ms = self._trip_ms * (1 - 1 / self.plain_steps(drafted.rows))
         plain_ms, extra_ms = float(likely[0]) - drafted.call_ms, times[1:] - times[0]
         record = self._record(load, likely)
@@ -164,7 +170,7 @@ class Planner:
         if not self.costs.passes:
             return 1
         lengths = np.arange(1, MAX_GAMMA + 1)
-        times = self._ms(self._others + load * (1 + lengths), at_best=load <= FEW)
+        times = self._ms(self._others + load * (1 + lengths), at_best=load <= _FEW)
         return int(lengths[np.argmax((1 + np.cumsum(chance**lengths)) / times)])
 
     def most_scored(self) -> int:
@@ -215,9 +221,9 @@ class Planner:
             draft_ms = max(0.0, draft_ms - verify_ms) / 2
         record.draft_ms = _follow(record.draft_ms, max(draft_ms, 1e-3))
         # A batch lasts as long as its slowest request. Tokens of the others may save only rows.
-        mean_ms = plain_ms / (load := drafted.load)
+        mean_ms = plain_ms / drafted.load
         row_ms = min(mean_ms, (verify_ms - bare_ms) / max(1, drafted.nodes))
-        in_step = 1 if load == 1 else _IN_STEP * (drafted.sharers / drafted.planned) ** 2
+        in_step = 1 if drafted.load == 1 else _IN_STEP * (drafted.sharers / drafted.planned) ** 2
         worth_ms = plain_ms + drafted.kept * (row_ms + (mean_ms - row_ms) * in_step)
         record.tokens = record.tokens * _MEMORY + worth_ms / plain_ms
         record.time = record.time * _MEMORY + (draft_ms + verify_ms) / plain_ms

@@ -151,6 +151,14 @@ def test_a_first_request_does_not_try_a_draft_that_is_known_to_be_too_far():
     assert Simulation(FAR_DRAFT, useless=True).speedup(length=64, prompt=50) > 0.97
 
 
+def test_a_busy_target_gains_a_quarter_over_a_call_for_each_token(monkeypatch):
+    monkeypatch.setattr("orchestrator.speculation.planner._MOST_STEPS", 1)
+    work = {"load": 16, "length": 64, "prompt": 50, "requests": 16, "certain": False}
+    plain_ms = Simulation(GPU).time(**work, gamma=0)
+    simulations = [Simulation(GPU, noise=0.05, seed=seed) for seed in range(4)]
+    assert statistics.mean(plain_ms / s.time(**work, gamma=None) for s in simulations) > 1.25
+
+
 def test_a_target_that_is_always_busy_still_speculates():
     """After the first few, no pass is as small as a plain one would be."""
     simulations = [Simulation(GPU, noise=0.05, seed=seed) for seed in range(4)]

@@ -62,13 +62,13 @@ async def test_only_the_request_that_overflows_fails(cluster, overflowing):
 
 
 async def test_an_overflow_in_a_later_plain_step_fails_after_the_tokens_before(
-    cluster, overflowing
+    cluster, overflowing, monkeypatch
 ):
+    monkeypatch.setattr("orchestrator.speculation.planner.Planner.plain_steps", lambda *_: 4)
     client, tokens = await cluster.serve(overflowing), []
     request = {"token_ids": [5], "temperature": 0, "max_tokens": 9, "ignore_eos": True}
     # Each token bars itself, so they come in this order.
     request |= {"logit_bias": {7: 100, 8: 88, 9: 76, POISON: 64}, "repetition_penalty": 2}
-    await client.generate(**request | {"max_tokens": 3})  # the planner now knows the costs
     with pytest.raises(SpecserveError, match="not finite"):
         async for part in client.stream(**request):
             tokens.append(part.token_ids)
