@@ -39,6 +39,8 @@ ATTEND = arguments(
     "scale soft_cap",
 )
 
+_LEAD = 3  # pages that prefetching keeps ahead; measured
+
 _float32 = tile.tile_product(tile.Float32())
 _float16 = tile.tile_product(tile.Float16())
 _bfloat16 = tile.tile_product(tile.BFloat16())
@@ -48,7 +50,7 @@ def scratch_bytes(slots: int, head_dim: int) -> int:
     return TILE_ROWS * 4 * (slots + 2 * head_dim + 4 * PANEL)
 
 
-@kernel
+@inline
 def _multiply(
     kind: int, x: Any, first: int, steps: int, panel: int, out: Any, column: int, ahead: int
 ) -> None:
@@ -115,6 +117,17 @@ def _exponentiate(scores: Any, sink: Any) -> Any:
     return np.float32(np.nan if total < 0 else ONE / (total + ONE * exp(sink - peak)))
 
 
+@inline
+def _read_in_turn(a: Any, pages: Any, kv_head: int, turn: int) -> Any:
+    """A head's keys are read page by page, then its values, and then the next head's keys."""
+    count = len(pages)
+    if turn < count:
+        return a.keys + page_offset(a, kv_head, pages[turn])
+    if turn < 2 * count:
+        return a.values + page_offset(a, kv_head, pages[turn - count])
+    return a.keys + page_offset(a, kv_head + 1, pages[min(turn - 2 * count, count - 1)])
+
+
 @kernel
 def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scratch: int) -> None:
     """Attend with `count` queries, numbered from `first` by row and then by head of the group."""
@@ -142,8 +155,7 @@ def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scrat
 
     for index in range(page_count):
         keys = a.keys + page_offset(a, kv_head, pages[index])
-        following = a.keys if index + 1 < page_count else a.values
-        ahead = following + page_offset(a, kv_head, pages[(index + 1) % page_count])
+        ahead = _read_in_turn(a, pages, kv_head, index + _LEAD)
         _multiply(kind, queries, 0, a.head_dim, keys, scores, index * PANEL, ahead)
 
     factors = queries[0]  # the queries are no longer needed
@@ -156,7 +168,7 @@ def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scrat
 
     for index in range(page_count):
         values = a.values + page_offset(a, kv_head, pages[index])
-        ahead = a.values + page_offset(a, kv_head, pages[min(index + 1, page_count - 1)])
+        ahead = _read_in_turn(a, pages, kv_head, page_count + index + _LEAD)
         slots = min(PANEL, end - start - index * PANEL)
         for column in range(0, width, PANEL):
             at = a.head_bytes // width * column
