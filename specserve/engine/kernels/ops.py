@@ -74,11 +74,11 @@ class Ops(Protocol):
         weight: Tensor | Quantised,
         bias: Tensor | None,
         device: Any = None,
-        is_sparse: bool = False,
+        in_mixture: bool = False,
     ) -> Any:
         """Prepare an [outputs, inputs] weight for `linear`. A quantised one goes to `device`.
 
-        It `is_sparse` if each part meets few of a pass's rows, as an expert does.
+        In a mixture of experts each row reads other weights, so passes mostly wait for memory.
         """
 
     def free_memory(self, device: torch.device) -> int: ...

@@ -23,6 +23,7 @@ class Builder:
     dtype: torch.dtype  # of activations
     context_length: int
     progress: Callable[..., Any]
+    is_mixture: bool = False
     # Each layer notes here what it wants cached.
     attention: list[Attention] = field(default_factory=list)
     recurrences: list[Recurrence] = field(default_factory=list)
@@ -34,7 +35,7 @@ class Builder:
         return replace(self, device=device_of(module)) if self.ranks.count == 1 else self
 
     def matrix(self, *parts: Linear) -> Any:
-        return pack(self.ops, self.device, self.dtype, parts)
+        return pack(self.ops, self.device, self.dtype, parts, self.is_mixture)
 
     def floats(self, values: Tensor) -> Tensor:
         return values.data.to(self.device, torch.float32, copy=True).contiguous()

@@ -105,7 +105,9 @@ def take(module: Any) -> Linear:
     return Linear(weight, bias, getattr(module, "low_rank", None), source)
 
 
-def pack(ops: Ops, device: torch.device, dtype: torch.dtype, parts: Sequence[Linear]) -> Any:
+def pack(
+    ops: Ops, device: torch.device, dtype: torch.dtype, parts: Sequence[Linear], in_mixture: bool
+) -> Any:
     """One matrix for the outputs of all `parts` side by side. `dtype` is the activations'."""
     runs = [[parts[0]]]
     for previous, part in itertools.pairwise(parts):
@@ -114,7 +116,8 @@ def pack(ops: Ops, device: torch.device, dtype: torch.dtype, parts: Sequence[Lin
         else:
             runs.append([part])
     edges = [0, *itertools.accumulate(sum(p.weight.shape[0] for p in run) for run in runs)]
-    packed = [(_stacked(ops, device, run), slice(*edges[i : i + 2])) for i, run in enumerate(runs)]
+    matrices = (_stacked(ops, device, run, in_mixture) for run in runs)
+    packed = [(matrix, slice(*edges[i : i + 2])) for i, matrix in enumerate(matrices)]
     matrix = SideBySide(packed) if len(packed) > 1 else packed[0][0]
     if any(part.low_rank for part in parts):
         matrix = _adapt(ops, matrix, parts, torch.empty(0, dtype=dtype, device=device))
@@ -144,7 +147,7 @@ def _stacked_experts(ops: Ops, device: torch.device, experts: Sequence[Sequence[
         plain, orders = np.arange(weights[0].shape[1]), (own[0].weight.order for own in experts)
         order = np.stack([plain if each is None else each for each in orders])
         parts[0] = parts[0]._replace(weight=replace(weights[0], order=order))
-    matrix = _stacked(ops, device, parts, is_sparse=True)
+    matrix = _stacked(ops, device, parts, in_mixture=True)
     _drop_pages(parts)
     return matrix
 
@@ -155,9 +158,7 @@ def _stacks(one: Any, other: Any) -> bool:
     return type(one) is type(other)
 
 
-def _stacked(
-    ops: Ops, device: torch.device, parts: Sequence[Linear], is_sparse: bool = False
-) -> Any:
+def _stacked(ops: Ops, device: torch.device, parts: Sequence[Linear], in_mixture: bool) -> Any:
     weights, bias = [part.weight for part in parts], None
     if like := [part.bias for part in parts if part.bias is not None]:
         biases = [like[0].new_zeros(w.shape[0]) if b is None else b for w, b, _, _ in parts]
@@ -165,7 +166,7 @@ def _stacked(
     if isinstance(weights[0], Quantised):
         return ops.matrix(stack(weights), bias, device)
     whole = torch.cat(weights) if len(parts) > 1 else weights[0]
-    return ops.matrix(whole.to(device), bias, is_sparse=is_sparse)
+    return ops.matrix(whole.to(device), bias, in_mixture=in_mixture)
 
 
 def _adapt(ops: Ops, matrix: Any, parts: Sequence[Linear], like: Tensor) -> Adapted:

@@ -65,7 +65,8 @@ class Weights:
         progress = functools.partial(
             tqdm, desc=f"Preparing {self._name}", leave=False, disable=is_quiet
         )
-        build = Builder(ops, ranks, ops.device, ops.activation_dtype(dtype), self._length, progress)
+        activations, is_mixture = ops.activation_dtype(dtype), _has_experts(self._config)
+        build = Builder(ops, ranks, ops.device, activations, self._length, progress, is_mixture)
         network = (self._family or general.General)(build, source)
         sizes = (dtype, self.vocab_size, self._length, self._as_draft, build.taps)
         model = Model(network, ranks, build.attention, build.recurrences, *sizes)

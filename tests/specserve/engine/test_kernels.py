@@ -84,7 +84,7 @@ def _with_bits(weight, share, bits):
 def test_compact_weights_give_the_same_sums_to_the_bit(monkeypatch, alter, most_bytes):
     torch.manual_seed(0)
     ops, weight = open_device("cpu", 2), alter(torch.randn(320, 1100).bfloat16())
-    matrix = ops.matrix(weight, None, is_sparse=True)
+    matrix = ops.matrix(weight, None, in_mixture=True)
     monkeypatch.setattr(matmul, "HAS_BYTE_LOOKUP", False)
     whole = ops.matrix(weight, None)
     assert matrix.panels.nbytes <= most_bytes * whole.panels.nbytes

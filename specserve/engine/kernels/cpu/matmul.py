@@ -43,7 +43,7 @@ from specserve.engine.weights.quantised import GROUP, SCHEMES, Quantised
 
 # The panel formats beyond the three element types. From GROUPS on, they are those of SCHEMES.
 BFLOAT16_PAIRS, COMPACT, GROUPS = 3, 4, 5
-_FEW_ROWS, _FEW_QUANTISED_ROWS = 4, 16  # with more, reading panels side by side costs time
+_FEW_ROWS, _FEW_QUANTISED_ROWS = 3, 16  # with more, reading panels side by side costs time
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Matrix:
         return -(-self.steps // BLOCK_STEPS) * rows * STAGED_ROW
 
 
-def pack(weight: Tensor | Quantised, bias: Tensor | None, meets_few_rows: bool) -> Matrix:
+def pack(weight: Tensor | Quantised, bias: Tensor | None, in_mixture: bool) -> Matrix:
     bias = None if bias is None else bias.to(torch.float32, copy=True)
     if isinstance(weight, Quantised):
         panels = allocate(packing.packed_shape(weight, PANEL), torch.uint8)
@@ -81,7 +81,7 @@ def pack(weight: Tensor | Quantised, bias: Tensor | None, meets_few_rows: bool) 
     else:
         columns = weight.reshape(-1, PANEL, steps).transpose(1, 2)
     panels = allocate(columns.shape, weight.dtype).copy_(columns)
-    pays = HAS_BYTE_LOOKUP if paired else form == BFLOAT16 and COMPACTS_FEW_ROWS and meets_few_rows
+    pays = HAS_BYTE_LOOKUP if paired else form == BFLOAT16 and COMPACTS_FEW_ROWS and in_mixture
     if pays and (small := compact.compress(panels)) is not None:
         form, panels = COMPACT, small
     return Matrix(form, steps, panels, bias)

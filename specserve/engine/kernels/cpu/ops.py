@@ -73,9 +73,9 @@ class CpuOps:
         weight: Tensor | Quantised,
         bias: Tensor | None,
         device: Any = None,
-        is_sparse: bool = False,
+        in_mixture: bool = False,
     ) -> matmul.Matrix:
-        return matmul.pack(weight, bias, is_sparse)
+        return matmul.pack(weight, bias, in_mixture)
 
     def free_memory(self, device: torch.device) -> int:
         return available_memory()

@@ -50,7 +50,7 @@ class CudaOps(launches.Launches):
         weight: Tensor | Quantised,
         bias: Tensor | None,
         device: Any = None,
-        is_sparse: bool = False,
+        in_mixture: bool = False,
     ) -> Matrix:
         return matrices.prepare(weight, bias, device)
 
