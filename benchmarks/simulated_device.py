@@ -16,7 +16,7 @@ PASS_MS = {"target": 10.0, "draft": 1.2}
 
 
 class SimulatedOps(CpuOps):
-    max_rows, chunk_rows, cheap_rows, passes_in_flight = 2048, 1536, 128, 2
+    max_rows, chunk_rows, fixed_rows, passes_in_flight = 2048, 1536, 128, 2
 
     def __init__(self, pass_ms):
         super().__init__(threads=1)

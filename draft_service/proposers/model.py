@@ -7,7 +7,6 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 
 from draft_service.proposers import Budget, Proposer
-from draft_service.proposers.step_costs import StepCosts
 from draft_service.trees import branches, expansion, growth, selection
 from draft_service.trees.tables import Tables
 from specserve.engine.checkpoint import Checkpoint
@@ -18,6 +17,7 @@ from specserve.engine.sampling.ranker import CANDIDATES
 from specserve.engine.sampling.sampler import Samples
 from specserve.engine.scheduler import Spans
 from specserve.engine.settings import ModelSettings
+from specserve.estimates import follow
 from specserve.protocol.limits import MAX_SUPPORT, MAX_TREE_NODES
 from specserve.protocol.proposals import DISTRIBUTION
 
@@ -27,7 +27,7 @@ class ModelProposer(Engine, Proposer):
         self, settings: ModelSettings, found: Future[Checkpoint], registry: CollectorRegistry
     ) -> None:
         super().__init__(settings, found, as_draft=True, registry=registry)
-        self.costs = StepCosts(self.ops.cheap_rows)
+        self._row_ms = self._step_ms = 0.0
 
     def propose(
         self, job: Job, tables: Tables, gammas: np.ndarray, budgets: list[Budget]
@@ -71,7 +71,9 @@ class ModelProposer(Engine, Proposer):
             if not any(report.prefill_rows for report in reports):
                 # By the clock: a GPU's own time leaves out the host's, which the caller waits for.
                 ms = (time.perf_counter() - started) * 1000
-                self.costs.observe(sum(report.rows for report in reports), ms)
+                rows = self.ops.fixed_rows + sum(report.rows for report in reports)
+                self._row_ms = follow(self._row_ms, ms / rows)
+                self._step_ms = self._row_ms * rows
         return samples
 
     def _sample(self, job: Job, tables: Tables, spans: Spans, count: int) -> Samples | None:
@@ -79,18 +81,18 @@ class ModelProposer(Engine, Proposer):
 
     def _choose(self, job: Job, tables: Tables, budgets: list[Budget]) -> bool:
         """Mark the next step's candidates, and say whether it is worth its time."""
-        costs, rows, gain, price = self.costs, 0, 0.0, 0.0
-        ends = time.perf_counter() + costs.latest_ms / 1000
+        rows, gain, price = 0, 0.0, 0.0
+        ends = time.perf_counter() + self._step_ms / 1000
         for budget in budgets:
             prices, millisecond = budget.prices, budget.millisecond
             if budget.drafts_ahead:  # time is free, and the prices are for one branch alone
                 prices, millisecond = np.zeros(MAX_TREE_NODES), 0.0
             is_late = ends > budget.deadline or (budget.drafts_ahead and not budget.outcomes)
-            slots, row_price = job.slots[budget.entries], millisecond * costs.row_ms
+            slots, row_price = job.slots[budget.entries], millisecond * self._row_ms
             wanted, worth = selection.choose(tables, slots, prices, row_price, is_late)
             rows, price = rows + wanted, price + millisecond
             gain += np.inf if budget.drafts_ahead and wanted else worth
-        return rows > 0 and gain > price * costs.ms(rows)
+        return rows > 0 and gain > price * self._row_ms * (self.ops.fixed_rows + rows)
 
 
 def needs(

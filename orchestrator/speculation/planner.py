@@ -15,6 +15,7 @@ import numpy as np
 from orchestrator.fleet.sessions import Answer
 from orchestrator.speculation.costs import MAX_ROWS, PassCosts
 from specserve import v1
+from specserve.estimates import follow
 from specserve.protocol.limits import MAX_GAMMA, MAX_TREE_NODES
 
 _ALLOWANCE, _EXPLORING = 0.03, 0.01  # shares of the time: while it wins, and while it loses
@@ -184,16 +185,16 @@ class Planner:
         return bool(2 * half - whole < _UNSEEN_WAIT * away_ms)
 
     def observe_draft(self, answer: Answer) -> None:
-        self.draft_trip_ms = _follow(self.draft_trip_ms, answer.trip_ms)
+        self.draft_trip_ms = follow(self.draft_trip_ms, answer.trip_ms)
         if answer.prefill_rows:
-            self._token_ms = _follow(self._token_ms, answer.prefill_ms / answer.prefill_rows)
+            self._token_ms = follow(self._token_ms, answer.prefill_ms / answer.prefill_rows)
 
     def observe(self, answer: Answer, drafted: Drafted) -> None:
         load, busy_ms = drafted.load, answer.model_ms + answer.sampling_ms
         for report in answer.passes:
             self.costs.observe(report.rows, report.model_ms + report.sampling_ms)
             self._others = max(0, report.sequences - load)
-        self._trip_ms = _follow(self._trip_ms, answer.trip_ms)
+        self._trip_ms = follow(self._trip_ms, answer.trip_ms)
         if not drafted.has_planned:
             return
         record, saved_ms = self._records.get(load.bit_length()), -drafted.prefill_ms
@@ -219,7 +220,7 @@ class Planner:
             draft_ms = min(draft_ms, 3 * max(record.draft_ms, plain_ms))
         if drafted.is_hidden:
             draft_ms = max(0.0, draft_ms - verify_ms) / 2
-        record.draft_ms = _follow(record.draft_ms, max(draft_ms, 1e-3))
+        record.draft_ms = follow(record.draft_ms, max(draft_ms, 1e-3))
         # A batch lasts as long as its slowest request. Tokens of the others may save only rows.
         mean_ms = plain_ms / drafted.load
         row_ms = min(mean_ms, (verify_ms - bare_ms) / max(1, drafted.nodes))
@@ -239,10 +240,3 @@ class Planner:
             hope = np.max(tokens * times[0] / (round_ms + self.draft_trip_ms))
             record.tokens = record.time * min(float(hope), 1.5)
         return record
-
-
-def _follow(estimate: float, seen: float) -> float:
-    """A moving average, which one stall does not throw."""
-    if not estimate or seen < estimate / 2:
-        return seen
-    return estimate + 0.2 * (min(seen, 2 * estimate + 0.1) - estimate)

@@ -15,7 +15,6 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 
 from draft_service.proposers.model import ModelProposer
-from draft_service.proposers.step_costs import StepCosts
 from draft_service.service import DraftService
 from draft_service.trees.tables import open_tables
 from orchestrator.fleet.draft_model import Fit, Kind
@@ -88,7 +87,8 @@ class Clock:
 class Proposer(ModelProposer):
     def __init__(self, machine):
         self.machine, self.clock, self.sessions = machine, Clock(), Sessions(2**14, None)
-        self.costs = StepCosts(128 if machine.verify_ms is gpu_ms else 12)
+        self.ops = SimpleNamespace(fixed_rows=128 if machine.verify_ms is gpu_ms else 6)
+        self._row_ms = self._step_ms = 0.0
 
     def update(self, job):
         self.sessions.update(job)

@@ -56,7 +56,7 @@ class Ops(Protocol):
     page_size: int  # slots in a page of the cache
     block_rows: int  # most rows of one sequence that attention takes together
     max_rows: int  # most rows in a pass
-    cheap_rows: int  # a pass this small mostly waits for the weights, so more rows cost little
+    fixed_rows: int  # that take a draft as long as its weights and a step's other fixed costs
     chunk_rows: int  # most rows of prompts in a pass
     draft_bits: int | None  # to which a draft's weights are quantised by default
     passes_in_flight: int  # above 1 where the host can prepare a pass while the device runs one

@@ -42,7 +42,7 @@ class CpuOps:
     page_size = PANEL
     block_rows = 4 * TILE_ROWS
     max_rows = 288
-    cheap_rows = 2 * TILE_ROWS
+    fixed_rows = 6
     chunk_rows = 144
     passes_in_flight = 1
     draft_bits: int | None = 5  # with 4, SmolLM2-135M loses more in agreement than it gains in time

@@ -18,7 +18,7 @@ from specserve.engine.weights.quantised import Quantised
 
 
 class CudaOps(launches.Launches):
-    cheap_rows = 128
+    fixed_rows = 128
     usual_shapes: Sequence[Shape] = ()
     draft_bits: int | None = None  # its step waits for launches, not for memory
 
