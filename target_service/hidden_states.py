@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,15 @@ class Tapped(NamedTuple):
     starts: np.ndarray  # the position of each span's first row
     layers: list[int]
     states: Callable[[], list[np.ndarray]]
+
+
+class _Part(NamedTuple):
+    """One entry's rows of a pass."""
+
+    slot: int
+    start: int
+    layers: list[int]
+    rows: np.ndarray
 
 
 class TappedEngine(Engine):
@@ -64,43 +73,41 @@ class TappedEngine(Engine):
     def add_states(
         self, job: Job, passes: list[Tapped], responses: list[v1.VerifyBatchResponse]
     ) -> None:
-        found = defaultdict(list)  # by entry
-        for spans, starts, layers, wait in passes:
-            parts = np.split(wait()[0], spans.rows.cumsum()[:-1])
-            for entry, slot, start, rows in zip(
-                spans.entries, spans.slots, starts, parts, strict=True
-            ):
-                found[entry].append((slot, int(start), layers, rows))
+        found = _by_entry(passes)
         for call, response in zip(job.calls, responses, strict=True):
-            request, room = call.request, _MOST_BYTES
-            kept_nodes = functools.partial(self._kept, _verdicts(request, response))
-            entries = [
-                e for e in request.state_entries if call.entries.start + e not in job.failures
-            ]
-            for entry in entries:
-                for slot, start, layers, rows in found[call.entries.start + entry]:
-                    if not set(layers).issuperset(request.hidden_layers):
-                        break  # another job has chosen others between two steps
-                    length = int(self.sessions.records["length"][slot])
-                    first = max(start, length - limits.MAX_STATE_TOKENS)
-                    wanted = [*range(first - start, min(length - start, len(rows)))]
-                    if start >= length:  # a later step of plain decoding
-                        wanted = [0]
-                    elif start + len(rows) > length:
-                        wanted += [length - start + node for node in kept_nodes(entry, slot)]
-                    columns = [layers.index(layer) for layer in request.hidden_layers]
-                    data = rows[np.ix_(wanted, columns)].tobytes() if wanted else b""
-                    if data and (room := room - len(data)) >= 0:
-                        response.states.add(entry=entry, start=first + 1, rows=data)
+            request, room, offset = call.request, _MOST_BYTES, call.entries.start
+            verdicts = _verdicts(request, response)
+            for entry in (e for e in request.state_entries if offset + e not in job.failures):
+                runs = self._wanted(found[offset + entry], request.hidden_layers, verdicts[entry])
+                for start, data in runs:
+                    if (room := room - len(data)) >= 0:
+                        response.states.add(entry=entry, start=start, rows=data)
 
-    def _kept(self, verdicts: list[Any], entry: int, slot: int) -> list[int]:
+    def _wanted(
+        self, parts: list[_Part], asked: Sequence[int], verdict: Any
+    ) -> Iterator[tuple[int, bytes]]:
+        """One entry's states from each pass, and the position of the token drawn from the first."""
+        for slot, start, layers, rows in parts:
+            if not set(layers).issuperset(asked):
+                return  # another job has chosen others between two steps
+            length = int(self.sessions.records["length"][slot])
+            first = max(start, length - limits.MAX_STATE_TOKENS)
+            wanted = [*range(first - start, min(length - start, len(rows)))]
+            if start >= length:  # a later step of plain decoding
+                wanted = [0]
+            elif start + len(rows) > length:
+                wanted += [length - start + node for node in self._kept(verdict, slot)]
+            if wanted:
+                yield first + 1, rows[np.ix_(wanted, [*map(layers.index, asked)])].tobytes()
+
+    def _kept(self, verdict: Any, slot: int) -> list[int]:
         """The orchestrator will find the same, since the rule's random numbers follow the seed."""
         decoding, length = (
             self.sessions.by_slot[slot].decoding,
             self.sessions.records["length"][slot],
         )
         draw = functools.partial(rules.draw, decoding.seed, int(length))
-        proposal, acceptance, corrections = verdicts[entry]
+        proposal, acceptance, corrections = verdict
         return rules.by_name(decoding.rule)(proposal, acceptance, corrections, draw).kept
 
     def _prepare(self, job: Job, shape: Shape, spans: Spans) -> Callable[[], object]:
@@ -115,6 +122,15 @@ class TappedEngine(Engine):
             self._tapping[job].append(Tapped(spans, starts, taps.layers, states))
 
         return run
+
+
+def _by_entry(passes: list[Tapped]) -> dict[int, list[_Part]]:
+    found = defaultdict(list)
+    for spans, starts, layers, wait in passes:
+        parts = np.split(wait()[0], spans.rows.cumsum()[:-1])
+        for entry, slot, start, rows in zip(spans.entries, spans.slots, starts, parts, strict=True):
+            found[entry].append(_Part(slot, int(start), layers, rows))
+    return found
 
 
 def _verdicts(request: v1.VerifyBatchRequest, response: v1.VerifyBatchResponse) -> list[Any]:
