@@ -162,14 +162,9 @@ class Drafter:
             self._calls.draft_ahead(stream, plan, v1.Pending(proposal=message, budget_ms=budget_ms))
 
     async def _use_branch(self, stream: Stream, plan: Plan | None) -> bool:
-        """If one was drafted for how the last round did end, and promises enough for its time."""
+        """If one was drafted for how the last round did end. It beats waiting for a better one."""
         proposal = await self._calls.collect_branch(stream)
         if plan is None or proposal is None or stream.draft is None:
-            return False
-        chances = [1.0]  # of the target's own token, and then of each node's whole path
-        for parent, chance in zip(proposal.parents, proposal.probabilities, strict=True):
-            chances.append(chances[parent + 1] * chance if 0 <= parent + 1 < len(chances) else 0)
-        if sum(chances) < plan.verify_ms(len(proposal.tokens)) * plan.prices.millisecond:
             return False
         stream.proposal, stream.drafted_to = proposal, len(stream.tokens)
         return True

@@ -90,6 +90,12 @@ def test_a_first_request_gains_without_the_draft_computing_all_of_a_long_prompt(
     assert Simulation(CROWDED, cached=True).speedup(length=128, prompt=4000) > 1.3
 
 
+def test_savings_are_not_spent_on_reading_long_prompts_for_short_answers():
+    simulation = Simulation(CROWDED, cached=True)
+    simulation.speedup(length=400)
+    assert simulation.speedup(length=8, prompt=4000, requests=4) > 0.95
+
+
 def test_a_long_prefill_leaves_enough_to_speculate_with():
     """Rows cost much beside a quantised target's pass, and so do the draft's."""
     quantised = Machine(lambda rows: max(22 + 0.6 * rows, 3.2 * rows), 2, 0.22, 1)
