@@ -13,7 +13,8 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from specserve.engine.kernels.ops import Ops
-from specserve.engine.weights.quantised import Quantised, select_columns, select_rows, stack
+from specserve.engine.weights.quantised import Quantised, stack
+from specserve.engine.weights.selecting import select_columns, select_rows
 
 
 class LowRank(NamedTuple):
@@ -47,8 +48,7 @@ class Linear(NamedTuple):
         weight, bias, low_rank, source = self
         if (own.start, own.stop) == (0, weight.shape[1]):
             return self
-        is_quantised = isinstance(weight, Quantised)
-        weight = select_columns(weight, own.start, own.stop) if is_quantised else weight[:, own]
+        weight = select_columns(weight, [own])
         low_rank = low_rank and low_rank._replace(down=low_rank.down[:, own])
         return Linear(weight, None if own.start else bias, low_rank, source)
 

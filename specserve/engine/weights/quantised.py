@@ -3,7 +3,6 @@
 Every format maps onto one of these schemes with nothing rounded.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -88,33 +87,6 @@ class Quantised:
     def stacks_with(self, other: "Quantised") -> bool:
         is_alike = (self.scheme, self.span) == (other.scheme, other.span)
         return is_alike and np.array_equal(np.asarray(self.order), np.asarray(other.order))
-
-
-def select_rows(weight: Quantised, rows: np.ndarray) -> Quantised:
-    def read(start: int, stop: int) -> Rows:
-        first, end = int(rows[start:stop].min()), int(rows[start:stop].max()) + 1
-        codes, coarse, fine = weight.read(first, end)
-        own = rows[start:stop] - first
-        return Rows(codes[own], coarse[own], None if fine is None else fine[own])
-
-    return replace(weight, shape=(len(rows), weight.shape[1]), read=read)
-
-
-def select_columns(weight: Quantised, first: int, end: int) -> Quantised:
-    """A span that is cut becomes several with the same scales."""
-    span = math.gcd(weight.span, first, end)
-    if weight.order is not None:
-        raise ValueError("weights in act-order cannot be shared among ranks")
-    if span % GROUP:
-        raise ValueError(f"a rank's {end - first} quantised inputs are no multiple of {GROUP}")
-    spans = np.arange(first, end, span) // weight.span
-
-    def read(start: int, stop: int) -> Rows:
-        codes, coarse, fine = weight.read(start, stop)
-        own = None if fine is None else fine[:, first // GROUP : end // GROUP]
-        return Rows(codes[:, first:end], coarse[:, spans], own)
-
-    return replace(weight, shape=(weight.shape[0], end - first), span=span, read=read)
 
 
 def stack(parts: Sequence[Quantised]) -> Quantised:

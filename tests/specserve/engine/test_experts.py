@@ -7,7 +7,8 @@ import torch
 from specserve.engine.kernels.specs import Groups
 from specserve.engine.kernels.step import ADDRESS, Step
 from specserve.engine.layers.linear import Linear, pack_experts, project_experts
-from specserve.engine.weights.quantised import MXFP4, SCHEMES, select_columns, select_rows
+from specserve.engine.weights.quantised import MXFP4, SCHEMES
+from specserve.engine.weights.selecting import select_columns, select_rows
 from tests.specserve.engine.test_quantised_kernels import whole_steps
 from tests.support.quantised import dequantise, random_matrix
 
@@ -95,9 +96,12 @@ def test_each_expert_may_have_an_order_of_its_own(each_ops):
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_a_share_of_a_quantised_matrix_is_not_rounded_again(scheme):
     weight, rows = random_matrix(scheme, 9, 768, 256), np.array([7, 1, 2])
-    share = select_columns(select_rows(weight, rows), 384, 768)
+    share = select_columns(select_rows(weight, rows), [slice(384, 768)])
     assert torch.equal(dequantise(share), dequantise(weight)[rows, 384:])
+    tall, rows = random_matrix(scheme, 600, 768, 256), np.array([599, 0, 1, 400, 2])
+    swapped = select_columns(select_rows(tall, rows), [slice(640, 768), slice(0, 640)])
+    assert torch.equal(dequantise(swapped), dequantise(tall)[rows].roll(128, 1))
     with pytest.raises(ValueError, match="no multiple of 32"):
-        select_columns(weight, 0, 48)
+        select_columns(weight, [slice(0, 48)])
     with pytest.raises(ValueError, match="act-order"):
-        select_columns(random_matrix(scheme, 9, 768, 256, is_shuffled=True), 0, 256)
+        select_columns(random_matrix(scheme, 9, 768, 256, is_shuffled=True), [slice(0, 256)])

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -20,6 +21,8 @@ from tests.support.quantised import dequantise
 
 TOKENS = list(range(5, 75))
 MIXED = [Type.Q6_K, Type.Q4_K, Type.Q4_K, Type.Q8_0, Type.F16, Type.Q5_K, Type.Q4_0]
+# Three value heads to a key head, which cut the blocks of 256 apart.
+HYBRID = {"linear_num_value_heads": 6, "linear_value_head_dim": 128}
 LLAMA3 = WIDE | {
     "tie_word_embeddings": True,
     "rope_parameters": tiny.FAMILIES["llama-odd"][1]["rope_parameters"],
@@ -52,6 +55,14 @@ def test_weights_are_the_files_own_to_the_bit(model, tmp_path, kind):
         )
 
 
+def test_putting_a_hybrids_heads_back_in_order_rounds_nothing(tmp_path):
+    folder = tiny.save_model(tmp_path / "source", "qwen3_5", **WIDE, **HYBRID)
+    expected = gguf_files.write(folder, tmp_path / "m.gguf", [Type.Q4_K, Type.Q6_K]).state_dict()
+    tensors = formats_of(tmp_path / "m.gguf")
+    for name in (name for name in expected if "_proj" in name):
+        assert torch.equal(dequantise(tensors[name]), expected[name]), name
+
+
 def formats_of(file):
     with formats.opened(Checkpoint(file.parent, gguf=(file,))) as (_, tensors):
         return tensors
@@ -63,6 +74,8 @@ def formats_of(file):
         ("llama", LLAMA3 | {"attention_bias": True, "mlp_bias": True}),
         ("qwen2", WIDE | {"use_sliding_window": False, "layer_types": None}),
         ("qwen3", WIDE | {"head_dim": 64}),
+        ("qwen3_5", WIDE | HYBRID),
+        ("gemma4", WIDE),
     ],
 )
 @pytest.mark.parametrize(
@@ -85,6 +98,9 @@ def test_logits_are_those_of_the_dequantised_model(ops, tmp_path, family, settin
             {"mlp_only_layers": [], "norm_topk_prob": True, "moe_intermediate_size": 256},
         ),
         ("gpt_oss", {"swiglu_limit": 7.0, "head_dim": 64}),
+        # All of them, since the state would carry a choice that rounding tips into every later row.
+        ("qwen3_5_moe", HYBRID | {"num_experts_per_tok": 6}),
+        ("gemma4-moe", {}),
     ],
 )
 @pytest.mark.parametrize(
@@ -97,6 +113,45 @@ def test_mixtures_of_experts(ops, tmp_path, family, settings, kinds, error):
     ]
     errors = (logits(ops, tmp_path / "m.gguf") - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.median() < error  # rounding makes a few rows choose other experts
+
+
+def merged(stored):
+    """As newer converters write them, and with a block that predicts a further token."""
+    for both, one, other in (
+        ("attn_qkv_gate", "attn_qkv", "attn_gate"),
+        ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
+        ("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps"),
+    ):
+        names = [name for name in stored if f".{one}." in name]
+        assert names
+        for name in names:
+            (first, kind), (second, _) = stored.pop(name), stored.pop(name.replace(one, other))
+            stored[name.replace(one, both)] = (np.concatenate([first, second], -2), kind)
+    return stored | {"blk.3.nextn.enorm.weight": stored["output_norm.weight"]}
+
+
+@pytest.mark.parametrize("kind", [Type.F32, Type.Q8_0], ids=lambda kind: kind.name)
+def test_merged_tensors_and_a_block_for_further_tokens_change_nothing(ops, tmp_path, kind):
+    folder = tiny.save_model(tmp_path / "source", "qwen3_5_moe", **WIDE, **HYBRID)
+    gguf_files.write(folder, tmp_path / "apart.gguf", [kind])
+    further = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 1}
+    gguf_files.write(folder, tmp_path / "merged.gguf", [kind], further, edit=merged)
+    assert torch.equal(logits(ops, tmp_path / "merged.gguf"), logits(ops, tmp_path / "apart.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("family", "lost", "named"),
+    [("qwen3_5", "blk.0.ssm_dt.bias", "dt_bias"), ("gemma4", "blk.1.attn_q.weight", "q_proj")],
+)
+def test_a_missing_tensor_is_named(ops, tmp_path, family, lost, named):
+    def lose(stored):
+        del stored[lost]
+        return stored
+
+    folder = tiny.save_model(tmp_path / "source", family)
+    gguf_files.write(folder, tmp_path / "m.gguf", [Type.F32], edit=lose)
+    with pytest.raises(SetupError, match=f"it lacks .*{named}"):
+        logits(ops, tmp_path / "m.gguf")
 
 
 @pytest.mark.triton
@@ -145,6 +200,7 @@ def test_a_file_that_is_cut_short_says_so(ops, file, share):
     ("metadata", "reason"),
     [
         ({"general.architecture": "mamba"}, "it is a mamba model"),
+        ({"prism.hadamard.version": 1}, "rotated by a Hadamard transform"),
         ({"llama.expert_count": 8}, "lacks llama.expert_used_count"),
         ({"llama.rope.scaling.type": "longrope"}, "rope scaling is longrope"),
         ({"llama.rope.dimension_count": 8}, "only a part of each head"),
@@ -183,6 +239,18 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(tmp_path):
     encoded = built.encode("abc é")
     assert encoded.tokens == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
     assert built.decode(encoded.ids) == "abc é"
+
+
+def test_gemma_merges_as_stated_and_its_markers_are_special(tmp_path):
+    tokens = ["<bos>", "<turn|>", "<|tool_response>", "▁", "a", "b", "ab", "▁a"]
+    fields = {"model": "gemma4", "tokens": tokens, "token_type": [3, 3, 4, *[1] * 5]}
+    fields |= {"merges": ["▁ a", "a b"], "bos_token_id": 0, "add_space_prefix": False}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    tokenizer.save(metadata, tmp_path)
+    built = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    encoded = built.encode("ab ab<|tool_response>")
+    assert encoded.tokens == ["<bos>", "ab", "▁a", "b", "<|tool_response>"]
+    assert (built.decode(encoded.ids), tokenizer.end_tokens(metadata)) == ("ab ab", [1, 2])
 
 
 @pytest.mark.parametrize(

@@ -3,32 +3,46 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import gguf
 
 from specserve.engine.checkpoint.files import CONFIG
 from specserve.engine.loader.assembly import Tensors
-from specserve.engine.loader.formats.gguf import config, tensors, tokenizer
+from specserve.engine.loader.formats.gguf import tensors, tokenizer
+from specserve.engine.loader.formats.gguf.architectures import ARCHITECTURES
+from specserve.engine.loader.formats.gguf.architectures.common import renamed
+
+_SAMPLING = (
+    *(("temp", "temperature"), ("top_k", "top_k"), ("top_p", "top_p"), ("min_p", "min_p")),
+    ("penalty_repeat", "repetition_penalty"),
+)
 
 
 def read(files: Sequence[Path], folder: Path) -> Tensors:
     readers = [*map(_open, files)]
-    metadata = _Metadata({name: field.contents() for name, field in readers[0].fields.items()})
+    metadata = _Required({name: field.contents() for name, field in readers[0].fields.items()})
     if (count := metadata.get("split.count") or 1) != len(files):
         raise ValueError(f"it is one of {count} files, which must keep the names that they had")
-    stored = {t.name: (file, t) for file, r in zip(files, readers, strict=True) for t in r.tensors}
-    described = config.describe(metadata, {name: tensor for name, (_, tensor) in stored.items()})
-    (folder / CONFIG).write_text(json.dumps(described))
+    if (family := metadata["general.architecture"]) not in ARCHITECTURES:
+        raise ValueError(f"it is a {family} model; from GGUF, {', '.join(ARCHITECTURES)} load")
+    if "prism.hadamard.version" in metadata:
+        raise ValueError("its weights are rotated by a Hadamard transform, which is not supported")
+    stored = _Required({tensor.name: tensor for reader in readers for tensor in reader.tensors})
+    architecture = ARCHITECTURES[family](metadata, stored)
+    (folder / CONFIG).write_text(json.dumps(architecture.config))
+    sampling = renamed(metadata, "general.sampling.", _SAMPLING)
     (folder / "generation_config.json").write_text(
-        json.dumps(config.sampling(metadata) | {"eos_token_id": tokenizer.end_tokens(metadata)})
+        json.dumps(sampling | {"eos_token_id": tokenizer.end_tokens(metadata)})
     )
     tokenizer.save(metadata, folder)
-    return tensors.convert(stored, described)
+    places = {t.name: file for file, r in zip(files, readers, strict=True) for t in r.tensors}
+    return tensors.convert(architecture, places)
 
 
-class _Metadata(dict[str, object]):
+class _Required(dict[str, Any]):
     def __missing__(self, key: str) -> object:
-        raise ValueError(f"its metadata lacks {key}")
+        raise ValueError(f"it lacks {key}")
 
 
 def _open(file: Path) -> gguf.GGUFReader:
