@@ -70,7 +70,7 @@ class Head:
             layer(f, hidden)
         if not len(logits):
             return
-        f = f.leading(len(logits))
+        f = f.narrowed()
         f.ops.gather(hidden, f.step.outputs, wanted := f.buffer("wanted", self.width))
         layers[-1](f, wanted)
         normed = self._norm.of(f, wanted)

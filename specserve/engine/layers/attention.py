@@ -66,8 +66,7 @@ class SelfAttention:
 
     def __call__(self, f: Forward, x: Tensor, out: Tensor, add: bool) -> None:
         width = self.spec.heads * self.spec.head_dim
-        qkv, mixed = f.project(x, self._input, "qkv", self._width), f.buffer("mixed", width)
-        f.storage.attend(qkv, self.spec, f.step, mixed)
+        mixed = f.attend(qkv := f.project(x, self._input, "qkv", self._width), self.spec)
         if self._is_gated:
             f.ops.gated(qkv[:, -width:], mixed, SIGMOID, mixed := f.buffer("gated", width))
         project(f.ops, mixed, self._output, out, add)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from specserve.engine.cache.storage import Storage
 from specserve.engine.kernels.ops import Ops
+from specserve.engine.kernels.specs import Attention
 from specserve.engine.kernels.step import Step
 from specserve.engine.layers.linear import project
 from specserve.engine.parallel.ranks import Ranks
@@ -23,6 +24,7 @@ class Forward:
     storage: Storage
     dtype: torch.dtype
     memory: dict[Any, Tensor]  # the device's buffers, which all layers and all shapes share
+    whole: "Forward | None" = None  # if this has only the rows whose logits are wanted
     _views: dict[Any, Tensor] = field(default_factory=dict)  # slicing takes microseconds
 
     def buffer(self, name: str, width: int, copies: int = 1, dtype: Any = None) -> Tensor:
@@ -34,9 +36,27 @@ class Forward:
             self._views[key] = self.memory[key][: len(self.step.rows) * copies]
         return self._views[key]
 
-    def leading(self, count: int) -> "Forward":
-        """A pass of only the first rows, for layers that look at each row alone."""
-        return replace(self, step=self.step._replace(rows=self.step.rows[:count]), _views={})
+    def narrowed(self) -> "Forward":
+        """A pass of only the rows whose logits are wanted, for layers that store nothing."""
+        step = self.step._replace(rows=self.step.rows[: len(self.step.outputs)])
+        return replace(self, step=step, whole=self, _views={})
+
+    def earlier(self, name: str, width: int) -> Tensor:
+        """This pass's rows of a buffer that was written before any narrowing."""
+        if not self.whole:
+            return self.buffer(name, width)
+        own = self.buffer(f"wanted {name}", width)
+        self.ops.gather(self.whole.buffer(name, width), self.step.outputs, out=own)
+        return own
+
+    def attend(self, qkv: Tensor, spec: Attention) -> Tensor:
+        whole, width = self.whole or self, spec.heads * spec.head_dim
+        if self.whole:  # a query must stand in its own row. What the others give is dropped.
+            spread = whole.buffer("spread", qkv.shape[1])
+            self.ops.include(partial(spread.index_copy_, 0, self.step.outputs, qkv))
+            qkv = spread
+        self.storage.attend(qkv, spec, whole.step, whole.buffer("mixed", width))
+        return self.earlier("mixed", width)
 
     def project(self, x: Tensor, matrix: Any, name: str, width: int, dtype: Any = None) -> Tensor:
         project(self.ops, x, matrix, out := self.buffer(name, width, dtype=dtype))

@@ -25,11 +25,12 @@ class Decoder:
         norm: Norm,
         entry: Sequence[Layer] = (),
         soft_cap: float | None = None,
-        rowwise_parts: int = 1,
+        shared_layers: int = 0,
     ) -> None:
         """`describe` gives the parts of one of the source's layers. `entry` comes before them.
 
-        The last `rowwise_parts` store nothing, so only rows whose logits are wanted go through.
+        Only a layer's first part may store anything, and none of the last `shared_layers` does.
+        Past the last that stores, only rows whose logits are wanted go on.
         """
         self._build, self._width, first = build, source.config.hidden_size, build.device
         self._norm, self._soft_cap = norm, soft_cap
@@ -45,8 +46,9 @@ class Decoder:
         ]
         if len(self._stages) == 1:
             build.taps.hidden_size, build.taps.layer_count = self._width, len(layers) - 1
-        last = self._stages[-1][1]
-        self._tail = [last.pop() for _ in range(min(rowwise_parts, len(last)))][::-1]
+        self._storing_layers, last = len(layers) - 1 - shared_layers, self._stages[-1][1]
+        rest = sum(len(parts) for _, parts in layers[self._storing_layers :]) - 2  # tap and store
+        self._tail = [last.pop() for _ in range(min(rest, len(last)))][::-1]
         self._memory: dict[torch.device, dict[Any, Tensor]] = {d: {} for d, _ in self._stages}
 
     def prepare(
@@ -61,7 +63,7 @@ class Decoder:
             if previous is not None:
                 replays.append(partial(f.buffer("entering", self._width).copy_, previous))
             is_last = index == len(self._stages) - 1
-            forward = partial(self._forward, f, layers, index == 0, logits[: len(logits) * is_last])
+            forward = partial(self._forward, f, layers, index == 0, logits if is_last else None)
             replays.append(build.ops.capture(forward, device))
             previous = f.buffer("hidden", self._width)
 
@@ -71,7 +73,9 @@ class Decoder:
 
         return run
 
-    def _forward(self, f: Forward, layers: list[Layer], embeds: bool, logits: Tensor) -> None:
+    def _forward(
+        self, f: Forward, layers: list[Layer], embeds: bool, logits: Tensor | None
+    ) -> None:
         ops, hidden = f.ops, f.buffer("hidden", self._width)
         if not embeds:
             hidden.copy_(f.buffer("entering", self._width))
@@ -81,12 +85,19 @@ class Decoder:
             ops.include(partial(f.ranks.spread, hidden))
         for layer in layers:
             layer(f, hidden)
-        if len(logits):
-            self._finish(f.leading(len(logits)), hidden, logits)
+        if logits is not None:
+            self._finish(f, hidden, logits)
 
     def _finish(self, f: Forward, hidden: Tensor, logits: Tensor) -> None:
-        f.ops.gather(hidden, f.step.outputs, out=(wanted := f.buffer("wanted", self._width)))
-        for layer in self._tail:
+        is_tapped = max(self._build.taps.layers, default=0) >= self._storing_layers
+        needs_all = is_tapped or len(logits) == len(hidden)
+        for layer in self._tail if needs_all else ():
+            layer(f, hidden)
+        if not len(logits):
+            return
+        f = f.narrowed()
+        wanted = f.earlier("hidden", self._width)
+        for layer in () if needs_all else self._tail:
             layer(f, wanted)
         if f.ranks.is_first:
             project(f.ops, self._norm.of(f, wanted), self._head, out=logits)

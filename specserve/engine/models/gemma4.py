@@ -49,21 +49,17 @@ def assemble(first: Builder, source: Any) -> Decoder:
         if inputs:
             parts.append(inputs.layer(build, layer))
         parts.append(_scaling(float(layer.layer_scalar)))
-        return [*map(_for_outputs, parts)] if mixer.spec.is_shared else parts
+        return parts
 
     entry: list[Layer] = [_scaling(_scale_of(body.embed_tokens)), *([inputs] if inputs else [])]
-    last, rowwise = norm(first, body.norm), 0 if inputs else 2  # those are found by a row's place
-    return Decoder(first, source, describe, last, entry, config.final_logit_softcapping, rowwise)
+    last, cap = norm(first, body.norm), config.final_logit_softcapping
+    shared = sum(layer.self_attn.is_kv_shared_layer for layer in body.layers)
+    return Decoder(first, source, describe, last, entry, cap, shared)
 
 
 def _scale_of(embedding: Any) -> float:
     """transformers rounds it to the weights' type, as the model was trained."""
     return float(embedding.embed_scale.to(embedding.weight.dtype))
-
-
-def _for_outputs(layer: Layer) -> Layer:
-    """The last layers store nothing, so a part of a prompt that wants no logits can skip them."""
-    return lambda f, hidden: layer(f, hidden) if len(f.step.outputs) else None
 
 
 def _scaling(factor: float) -> Layer:
@@ -95,7 +91,7 @@ class _Inputs:
         start = layer.layer_idx * width
 
         def run(f: Forward, hidden: Tensor) -> None:
-            own, gated = f.buffer("inputs", self._total)[:, start:], f.buffer("gated", width)
+            own, gated = f.earlier("inputs", self._total)[:, start:], f.buffer("gated", width)
             f.ops.gated(f.project(hidden, gate, "gate", width), own, GELU, gated)
             project(f.ops, gated, output, branch := f.buffer("branch", hidden.shape[1]))
             f.ops.rms_norm(branch, *after, hidden, add=True)

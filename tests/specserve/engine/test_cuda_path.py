@@ -18,7 +18,7 @@ from specserve.errors import Overloaded, SetupError
 from specserve.options import build_request
 from specserve.protocol import proposals
 from tests.support import tiny
-from tests.support.engine import Sequence, compute, open_runner, prefill
+from tests.support.engine import Sequence, compute, open_runner, prefill, prepare
 from tests.support.recorder import RecordingOps
 
 pytestmark = pytest.mark.triton
@@ -44,6 +44,14 @@ def test_a_kept_branch_of_a_tree_matches_transformers(model, triton_ops, family)
     expected = tiny.reference_logits(model(family), sequence.tokens)[-2:]
     logits = torch.stack([node, *compute(runner, sequence)])
     torch.testing.assert_close(logits, expected, rtol=0, atol=3e-4)
+
+
+def test_only_a_prompts_last_row_passes_the_layers_that_share_keys(model, triton_ops):
+    runner = open_runner(model("gemma4"), triton_ops)
+    (sequence := Sequence(runner)).extend(TOKENS[:20])
+    actual = prepare(runner, [(sequence, 20, 1)])().cpu()
+    expected = tiny.reference_logits(model("gemma4"), TOKENS[:20])[-1:]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=3e-4)
 
 
 async def test_services_give_the_text_that_cpus_give(cluster, model, triton_ops, monkeypatch):

@@ -158,6 +158,30 @@ def test_a_prompt_may_skip_the_layers_that_store_nothing(model, ops):
     assert_same(ops, compute(runner, sequence)[-1], prefill(runner, TOKENS[:50])[-1])
 
 
+@pytest.mark.parametrize("family", ["gemma4", "gemma4-moe"])
+def test_only_wanted_rows_pass_the_layers_that_store_nothing(model, ops, family):
+    runner = open_runner(model(family), ops)
+    prompt, chunk, tree = (Sequence(runner, bytes([scope])) for scope in range(3))
+    prompt.extend(TOKENS[:50])
+    chunk.extend(TOKENS[60:90])
+    tree.extend(TOKENS[100:111], tree=[(8, ROOT), (9, ROOT)])
+    actual = prepare(runner, [(prompt, 50, 1), (chunk, 20, 0), (tree, 13, 3)])().clone().cpu()
+    texts = (TOKENS[:50], *(TOKENS[100:111] + more for more in ([], [8], [9])))
+    assert_same(ops, actual, torch.stack([prefill(runner, text)[-1] for text in texts]))
+
+
+@pytest.mark.parametrize("outputs", [0, 1])
+def test_a_head_gets_every_rows_state_even_from_a_layer_that_stores_nothing(model, ops, outputs):
+    runner = open_runner(model("gemma4"), ops)
+    runner.executor.tap([3])
+    (sequence := Sequence(runner)).extend(TOKENS[:30])
+    prepare(runner, [(sequence, 30, outputs)])()
+    source = transformers.AutoModelForCausalLM.from_pretrained(model("gemma4"))
+    expected = source(torch.tensor([TOKENS[:30]]), output_hidden_states=True).hidden_states[3][0]
+    actual = runner.executor.model.taps.states[:30, 0].float().cpu()
+    torch.testing.assert_close(actual, expected.detach(), rtol=0.01, atol=1e-3)
+
+
 def test_accepted_guesses_are_not_computed_again(model, ops):
     runner = open_runner(model(), ops)
     sequence = Sequence(runner)
