@@ -106,7 +106,7 @@ FAMILIES = {
     "qwen3_5": ("qwen3_5_text", _HYBRID),
     "qwen3_5_moe": (
         "qwen3_5_moe_text",
-        _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64},
+        _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64, "linear_value_head_dim": 80},
     ),
 }
 # With experts, shared keys or recurrent layers.
