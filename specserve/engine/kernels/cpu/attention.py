@@ -1,4 +1,4 @@
-"""Paged attention over prompts and trees. A task is one block of rows and one key head.
+"""Paged attention over prompts and trees. A task is one block of rows and a few key heads.
 
 A hidden slot gets weight 0, which changes no sum, and the softmax's total is added up in integers.
 So a token's result is the same to the bit as a node of any tree and as part of any prompt.
@@ -35,11 +35,14 @@ from specserve.engine.kernels.step import (
 
 ATTEND = arguments(
     f"{LAYOUT} qkv stride heads rows row_count blocks pages window slopes sinks out "
-    "skips_blanks looks_ahead",
+    "skips_blanks looks_ahead task_heads",
     "scale soft_cap",
 )
 
-_LEAD = 3  # pages that prefetching keeps ahead; measured
+_LEAD = 3  # pieces, of one head and page each, that prefetching keeps ahead; measured
+# A page's heads lie side by side, and memory gives a long run sooner than several short ones. So
+# a few heads go through the pages together, while the scores of their queries stay in the cache.
+_HEADS, _QUERIES = 4, 16
 
 _float32 = tile.tile_product(tile.Float32())
 _float16 = tile.tile_product(tile.Float16())
@@ -47,7 +50,13 @@ _bfloat16 = tile.tile_product(tile.BFloat16())
 
 
 def scratch_bytes(slots: int, head_dim: int) -> int:
-    return TILE_ROWS * 4 * (slots + 2 * head_dim + 4 * PANEL)
+    return max(_QUERIES, TILE_ROWS) * 4 * (slots + 2 * head_dim + 4 * PANEL)
+
+
+def task_heads(kv_heads: int, blocks: int, threads: int) -> int:
+    """As many as leave each thread two equal tasks."""
+    most = min(_HEADS, blocks * kv_heads // (2 * threads))
+    return max((heads for heads in range(2, most + 1) if kv_heads % heads == 0), default=1)
 
 
 @inline
@@ -118,19 +127,28 @@ def _exponentiate(scores: Any, sink: Any) -> Any:
 
 
 @inline
-def _read_in_turn(a: Any, pages: Any, kv_head: int, turn: int) -> Any:
-    """A head's keys are read page by page, then its values, and then the next head's keys."""
+def _read_in_turn(a: Any, pages: Any, kv_head: int, heads: int, turn: int) -> Any:
+    """These heads' keys are read page by page, then their values, and then the next heads' keys."""
     count = len(pages)
     if turn < count:
         return a.keys + page_offset(a, kv_head, pages[turn])
     if turn < 2 * count:
         return a.values + page_offset(a, kv_head, pages[turn - count])
-    return a.keys + page_offset(a, kv_head + 1, pages[min(turn - 2 * count, count - 1)])
+    return a.keys + page_offset(a, kv_head + heads, pages[min(turn - 2 * count, count - 1)])
+
+
+@inline
+def _row_and_head(a: Any, kv_head: int, query: int) -> tuple[int, int]:
+    """A key head's queries are numbered by row, and then by head of its group."""
+    group = a.heads // a.kv_heads
+    return query // group, kv_head * group + query % group
 
 
 @kernel
-def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scratch: int) -> None:
-    """Attend with `count` queries, numbered from `first` by row and then by head of the group."""
+def _attend_tile(
+    a: Any, block: Any, kv_head: int, heads: int, first: int, count: int, scratch: int
+) -> None:
+    """Attend with `count` queries from `first` on, for each of `heads` key heads."""
     rows = integers(a.rows, (a.row_count, 5))
     out = floats(a.out, (a.row_count, a.heads, a.head_dim))
     group, kind, scale = a.heads // a.kv_heads, a.element_type, np.float32(a.scale)
@@ -140,53 +158,62 @@ def _attend_tile(a: Any, block: Any, kv_head: int, first: int, count: int, scrat
     first_page = max(0, rows[first // group, PREFIX] - a.window) // PANEL if a.window else 0
     page_count = (end + PANEL - 1) // PANEL - first_page
     pages = integers(a.pages + (block[TABLE] + first_page) * 8, page_count)
-    start = first_page * PANEL
+    start, lead = first_page * PANEL, (_LEAD + heads - 1) // heads
 
     width = (a.head_dim + PANEL - 1) // PANEL * PANEL
-    queries = floats(scratch, (count, width))
-    mixed = floats(scratch + queries.size * 4, (count, width))
+    queries = floats(scratch, (heads, count, width))
+    mixed = floats(scratch + queries.size * 4, (heads, count, width))
     # An odd number of cache lines in a row keeps the rows in different sets of the cache.
-    scores = floats(scratch + queries.size * 8, (count, page_count * PANEL + 16))
+    scores = floats(scratch + queries.size * 8, (heads, count, page_count * PANEL + 16))
     _fill(mixed, 0.0)
     _fill(scores, 0.0)
-    for query in range(count):
-        row, member = divmod(first + query, group)
-        _scale(head_of(a, row, kv_head * group + member), scale, queries[query])
+    for own in range(heads):
+        for query in range(count):
+            row, head = _row_and_head(a, kv_head + own, first + query)
+            _scale(head_of(a, row, head), scale, queries[own, query])
 
     for index in range(page_count):
         keys = a.keys + page_offset(a, kv_head, pages[index])
-        ahead = _read_in_turn(a, pages, kv_head, index + _LEAD)
-        _multiply(kind, queries, 0, a.head_dim, keys, scores, index * PANEL, ahead)
+        ahead, slot = _read_in_turn(a, pages, kv_head, heads, index + lead), index * PANEL
+        for own in range(heads):
+            at = own * a.head_bytes
+            _multiply(kind, queries[own], 0, a.head_dim, keys + at, scores[own], slot, ahead + at)
 
-    factors = queries[0]  # the queries are no longer needed
-    for query in range(count):
-        row, member = divmod(first + query, group)
-        weights, head = scores[query, : page_count * PANEL], kv_head * group + member
-        _bias_and_mask(a, weights, start, end, rows[row], head)
-        sink = floats(a.sinks, a.heads)[head] if a.sinks else np.float32(-np.inf)
-        factors[query] = _exponentiate(weights, sink)
+    factors = floats(scratch, (heads, count))  # the queries are no longer needed
+    for own in range(heads):
+        for query in range(count):
+            row, head = _row_and_head(a, kv_head + own, first + query)
+            weights = scores[own, query, : page_count * PANEL]
+            _bias_and_mask(a, weights, start, end, rows[row], head)
+            sink = floats(a.sinks, a.heads)[head] if a.sinks else np.float32(-np.inf)
+            factors[own, query] = _exponentiate(weights, sink)
 
     for index in range(page_count):
-        values = a.values + page_offset(a, kv_head, pages[index])
-        ahead = _read_in_turn(a, pages, kv_head, page_count + index + _LEAD)
-        slots = min(PANEL, end - start - index * PANEL)
-        for column in range(0, width, PANEL):
-            at = a.head_bytes // width * column
-            _multiply(kind, scores, index * PANEL, slots, values + at, mixed, column, ahead + at)
+        values, slot = a.values + page_offset(a, kv_head, pages[index]), index * PANEL
+        ahead = _read_in_turn(a, pages, kv_head, heads, page_count + index + lead)
+        slots = min(PANEL, end - start - slot)
+        for own in range(heads):
+            for column in range(0, width, PANEL):
+                at, sums = own * a.head_bytes + a.head_bytes // width * column, mixed[own]
+                _multiply(kind, scores[own], slot, slots, values + at, sums, column, ahead + at)
 
-    for query in range(count):
-        row, member = divmod(first + query, group)
-        _scale(mixed[query, : a.head_dim], factors[query], out[row, kv_head * group + member])
+    for own in range(heads):
+        for query in range(count):
+            row, head = _row_and_head(a, kv_head + own, first + query)
+            _scale(mixed[own, query, : a.head_dim], factors[own, query], out[row, head])
 
 
 @kernel
 def attend(record: int, task: int, scratch: int) -> None:
     a = record_at(record, ATTEND)
-    index, kv_head = divmod(task, a.kv_heads)
+    index, start = divmod(task * a.task_heads, a.kv_heads)
     block = integers(a.blocks + index * 4 * 8, 4)
-    group = a.heads // a.kv_heads
+    group, stop = a.heads // a.kv_heads, start + a.task_heads
     first, count = block[FIRST_ROW] * group, block[ROW_COUNT] * group
     if count:
-        size = tile.tile_size(count)
-        for done in range(0, count, size):
-            _attend_tile(a, block, kv_head, first + done, min(size, count - done), scratch)
+        size, together = tile.tile_size(count), max(1, _QUERIES // count)
+        for kv_head in range(start, stop, together):
+            heads = min(together, stop - kv_head)
+            for done in range(0, count, size):
+                queries = min(size, count - done)
+                _attend_tile(a, block, kv_head, heads, first + done, queries, scratch)

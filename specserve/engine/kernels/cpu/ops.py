@@ -163,7 +163,8 @@ class CpuOps:
         given |= {"qkv": qkv, "stride": qkv.stride(0), "row_count": len(qkv), "out": out}
         given["rotated"] = 0 if spec.rotary is None else spec.rotary.shape[1]
         given["norms"] = 0 if spec.head_norms is None else len(spec.head_norms)
-        tasks = len(step.blocks) * spec.kv_heads
+        given["task_heads"] = attention.task_heads(spec.kv_heads, len(step.blocks), self._threads)
+        tasks = len(step.blocks) * spec.kv_heads // given["task_heads"]
         self._submit(Call(store, spec.kv_heads, given), Call(attention.attend, tasks, given))
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
