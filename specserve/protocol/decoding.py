@@ -10,6 +10,7 @@ from specserve.protocol import limits
 
 COUPLED = "coupled"
 RULES = (COUPLED, "google", "deepmind")
+MAX_BIAS = 100
 _GREEDY_BELOW = 1e-5  # colder than this, float32 logits cannot tell sampling from greedy decoding
 
 
@@ -71,8 +72,8 @@ def read_decoding(message: v1.Decoding, vocab_size: int) -> Decoding:
     check_count("logit_bias", sampling.logit_bias, limits.MAX_LOGIT_BIASES)
     logit_bias = dict(sampling.logit_bias)
     check_token_ids("logit_bias", logit_bias, vocab_size)
-    in_range = all(math.fabs(bias) <= 100 for bias in logit_bias.values())
-    require(in_range, "logit_bias values must be from -100 to 100")
+    in_range = all(math.fabs(bias) <= MAX_BIAS for bias in logit_bias.values())
+    require(in_range, f"logit_bias values must be from -{MAX_BIAS} to {MAX_BIAS}")
 
     check_count("end_token_ids", message.end_token_ids, 2 * limits.MAX_STOP_TOKENS)
     end_tokens = tuple(set(message.end_token_ids))

@@ -266,6 +266,19 @@ async def test_unset_sampling_fields_take_the_models_defaults(cluster, model):
     assert entry.default_sampling == v1.Sampling(**DEFAULTS)
 
 
+async def test_suppressed_tokens_are_left_out_as_by_transformers(cluster, model):
+    banned = greedy(model())[0]
+    folder = model(generation=(("suppress_tokens", (banned, 10**6)),))
+    client = await cluster.serve(folder, model(), http_port=0)
+    assert banned not in greedy(folder)
+    for options in ({"gamma": 0}, {"gamma": 3}, {"logit_bias": {banned + 1: 0}}):
+        assert (await client.generate(**GREEDY, **options)).token_ids == greedy(folder)
+    assert (await client.generate(**GREEDY, logit_bias={banned: 0})).token_ids == greedy(model())
+    async with httpx.AsyncClient(base_url=cluster.front.http.url) as http:
+        (entry,) = (await http.get("/v1/models")).json()["data"]
+    assert entry["default_sampling"] == {"logit_bias": {str(banned): -100}}
+
+
 async def test_a_model_that_asks_for_no_sampling_is_greedy_unless_told(cluster, model):
     client = await cluster.serve(model(generation=(("do_sample", False),)))
     request = GREEDY | {"temperature": None, "seed": 1}

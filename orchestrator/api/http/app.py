@@ -91,13 +91,16 @@ def build_app(
 
     def describe(model: v1.Model) -> Json:
         entry = {"id": model.name, "object": "model", "created": started, "owned_by": "specserve"}
-        defaults = model.default_sampling.ListFields()
+        defaults = {
+            # Rounded, since float32 holds 0.6 as 0.6000000238.
+            field.name: dict(value) if field.is_repeated else round(value, 6)
+            for field, value in model.default_sampling.ListFields()
+        }
         return entry | {
             "max_model_len": model.context_length,
             "has_chat_template": model.has_chat_template,
             "system_fingerprint": model.system_fingerprint,
-            # Rounded, since float32 holds 0.6 as 0.6000000238.
-            "default_sampling": {field.name: round(value, 6) for field, value in defaults},
+            "default_sampling": defaults,
         }
 
     @app.get("/v1/models")

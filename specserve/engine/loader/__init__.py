@@ -53,7 +53,9 @@ def load(
 
         width = weights.vocab_size
         exported, size, ends, grammars = read_text_side(checkpoint, width, settings.chat_template)
-        defaults = v1.Sampling() if as_draft else generation.default_sampling(checkpoint.base)
+        defaults = (
+            v1.Sampling() if as_draft else generation.default_sampling(checkpoint.base, width)
+        )
 
         model = weights.read()
         version = hasher.finish(
@@ -62,7 +64,7 @@ def load(
             tokenizer=json.loads(exported.json),
             template=[exported.chat_template, dict(exported.special_tokens)],
             end_tokens=ends,
-            sampling=defaults.SerializeToString().hex(),
+            sampling=defaults.SerializeToString(deterministic=True).hex(),
             **({"quantization": settings.quantization} if settings.quantization else {}),
         )
     return LoadedModel(

@@ -7,7 +7,7 @@ from typing import Any
 from specserve import v1
 from specserve.engine.checkpoint.files import CONFIG, read_json
 from specserve.errors import InvalidRequest
-from specserve.protocol.decoding import read_decoding
+from specserve.protocol.decoding import MAX_BIAS, read_decoding
 
 log = logging.getLogger(__name__)
 _FILE = "generation_config.json"
@@ -15,11 +15,12 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Settings of transformers that we lack, with the values that ask for nothing.
 _LACKING: tuple[tuple[str, Any], ...] = (
     *(("num_beams", 1), ("no_repeat_ngram_size", 0), ("typical_p", 1), ("epsilon_cutoff", 0)),
-    *(("eta_cutoff", 0), ("bad_words_ids", []), ("suppress_tokens", []), ("stop_strings", [])),
+    *(("eta_cutoff", 0), ("bad_words_ids", []), ("stop_strings", [])),
+    *(("begin_suppress_tokens", []), ("sequence_bias", [])),
 )
 
 
-def default_sampling(folder: Path) -> v1.Sampling:
+def default_sampling(folder: Path, width: int) -> v1.Sampling:
     stated = read_json(folder / _FILE)
     values = {name: stated[name] for name in _SAMPLING if stated.get(name) is not None}
     if stated.get("do_sample") is False:
@@ -29,8 +30,9 @@ def default_sampling(folder: Path) -> v1.Sampling:
     try:
         if "top_k" in values:
             values["top_k"] = int(values["top_k"])
-        sampling = v1.Sampling(**values)
-        read_decoding(v1.Decoding(sampling=sampling), 1)
+        suppressed = (token for token in stated.get("suppress_tokens") or () if 0 <= token < width)
+        sampling = v1.Sampling(**values, logit_bias=dict.fromkeys(suppressed, -MAX_BIAS))
+        read_decoding(v1.Decoding(sampling=sampling), width)
     except (InvalidRequest, TypeError, ValueError) as error:
         raise ValueError(f"{_FILE} is not valid: {error}") from None
     return sampling

@@ -219,9 +219,10 @@ def test_what_would_give_wrong_text_is_refused(ops, model, tmp_path, metadata, r
 
 def test_the_tokenizer_template_and_defaults_come_from_the_file(ops, model, tmp_path):
     metadata = {"general.sampling.temp": 0.5, "general.sampling.top_k": 7}
+    metadata["tokenizer.ggml.suppress_tokens"] = [9]
     gguf_files.write(model(), tmp_path / "m.gguf", [Type.F16], metadata)
     loaded, source = (load(ModelSettings(str(n)), ops) for n in (tmp_path / "m.gguf", model()))
-    assert loaded.default_sampling == v1.Sampling(temperature=0.5, top_k=7)
+    assert loaded.default_sampling == v1.Sampling(temperature=0.5, top_k=7, logit_bias={9: -100})
     assert (loaded.eos_tokens, loaded.tokenizer.chat_template) == ([1], tiny.CHAT_TEMPLATE)
     assert loaded.tokenizer.special_tokens == source.tokenizer.special_tokens
     ours, theirs = (tokenizers.Tokenizer.from_str(each.tokenizer.json) for each in (loaded, source))

@@ -63,6 +63,7 @@ def edit(name, **changes):
         edit("config.json", rms_norm_eps=0.1),
         edit("generation_config.json", eos_token_id=[1, 77]),
         edit("generation_config.json", temperature=0.5, do_sample=True),
+        edit("generation_config.json", suppress_tokens=[9]),
         edit("tokenizer.json", normalizer={"type": "Lowercase"}),
         edit("tokenizer_config.json", bos_token="</s>"),
     ],
@@ -220,6 +221,7 @@ def test_bin_weights_load_but_run_no_code(model, ops, copy):
     [
         (edit("config.json", hidden_size="wide"), "hidden_size.*wide"),
         (edit("generation_config.json", top_p=7), "generation_config.json is not valid: top_p"),
+        (edit("generation_config.json", suppress_tokens=7), "generation_config.json is not valid"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json is not a JSON"),
         (lambda folder: os.truncate(folder / "model.safetensors", 20), "model.safetensors is cut"),
         (

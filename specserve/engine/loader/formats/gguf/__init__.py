@@ -32,6 +32,7 @@ def read(files: Sequence[Path], folder: Path) -> Tensors:
     architecture = ARCHITECTURES[family](metadata, stored)
     (folder / CONFIG).write_text(json.dumps(architecture.config))
     sampling = renamed(metadata, "general.sampling.", _SAMPLING)
+    sampling["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
     (folder / "generation_config.json").write_text(
         json.dumps(sampling | {"eos_token_id": tokenizer.end_tokens(metadata)})
     )
