@@ -216,6 +216,24 @@ def test_attention_over_prompts_and_trees(each_ops, dtype, features):
             assert_close(out[row], attend_last(inputs[sequence][sequence.seen[slot]], spec), dtype)
 
 
+@pytest.mark.parametrize("rows", [1, 5, 7])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 16), (15, 15), (32, 16)])
+def test_many_heads_attend_to_few_rows(ops, dtype, heads, kv_heads, rows):
+    """On a CPU, a few heads then go through the pages together."""
+    slopes, sinks = torch.rand(2, heads, device=ops.device)
+    spec = Attention(0, ops.device, heads, kv_heads, 40, 0.2, slopes=slopes, sinks=sinks)
+    cache, rng = ops.cache([spec], 8, dtype), random.Random(rows)
+    sequence = Sequence(70, rows, rng.sample(range(8), 8), rng)
+    inputs = activations(ops, dtype, 70 + rows, (heads + 2 * kv_heads) * 40)
+    for slots in (range(70), range(70, 70 + rows)):
+        step = step_of(ops, [(sequence, slots)])
+        qkv = activations(ops, dtype, len(step.rows), inputs.shape[1])
+        qkv[: len(slots)] = inputs[slots.start : slots.stop]
+        ops.attention(qkv, spec, cache, step, out := qkv.new_empty(len(qkv), heads * 40))
+    for row, slot in enumerate(slots):
+        assert_close(out[row], attend_last(inputs[sequence.seen[slot]], spec), dtype)
+
+
 @pytest.mark.triton
 def test_wide_heads_take_a_page_in_parts(triton_ops):
     ops, rng = triton_ops, random.Random(0)
