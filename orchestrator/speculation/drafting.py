@@ -10,14 +10,13 @@ from orchestrator.fleet.replica import Replica
 from orchestrator.fleet.served_model import ServedModel
 from orchestrator.speculation.draft_calls import SHORT_PREFILL, DraftCalls
 from orchestrator.speculation.planner import LEAST_TOKENS, Drafted, Plan, Planner
-from orchestrator.speculation.stream import Stream
+from orchestrator.speculation.stream import FEW_TOKENS, Stream
 from orchestrator.speculation.surroundings import Surroundings
 from specserve import v1
 from specserve.protocol import proposals
 from specserve.protocol.decoding import COUPLED
 from specserve.protocol.proposals import NO_PROPOSAL
 
-_FEW_TOKENS = 15
 _TURN_SECONDS = 0.5  # that a target waits for a prefill on its own processors, before a round
 _AHEAD_SHARE = 0.85  # of the time until the verdict, that the draft may spend on the next round
 
@@ -120,7 +119,7 @@ class Drafter:
         return admitted
 
     def _afford(self, stream: Stream, session: sessions.Session, plan: Plan) -> bool:
-        """Where a whole prompt would be too great a bet, the draft begins with only its end."""
+        """Where all that it lacks would be too great a bet, the draft begins with only the end."""
         length, decoding = len(stream.tokens), stream.opening.decoding
         most = plan.affordable_tokens(stream.final_length - length)
         has = session.sent - session.skipped if session.sent else 0
@@ -129,11 +128,13 @@ class Drafter:
         if decoding.constraint.ByteSize():  # a grammar needs all that it covers
             kept = decoding.constraint_start or decoding.prompt_length
         skipped = max(0, min(length - most, kept - 1)) if can_skip else 0
-        is_better = not has or (session.skipped and (not skipped or length - skipped > 4 * has))
-        if is_better and most >= length - skipped >= min(length, LEAST_TOKENS):
+        missed = 0 if stream.drafted_to == length else session.unsent
+        is_out_of_reach = not has or missed > most  # which may grow faster than the balance does
+        is_better = session.skipped and (not skipped or length - skipped > 4 * has)
+        if (is_out_of_reach or is_better) and most >= length - skipped >= min(length, LEAST_TOKENS):
             session.sent, session.skipped = 0, skipped
             return plan.spend(length - skipped)
-        return bool(has) and plan.spend(length - max(stream.drafted_to, session.sent))
+        return bool(has) and plan.spend(missed)
 
     async def _catch_up(self, streams: list[Stream], drafted: Drafted) -> list[Stream]:
         """Start the long prefills, and return the streams that need none."""
@@ -189,7 +190,7 @@ class Drafter:
 def _is_current(stream: Stream) -> bool:
     """The draft has its text, or is computing it in the background, or lacks only a few tokens."""
     is_level = stream.drafted_to == len(stream.tokens) or stream.draft_task is not None
-    return is_level or _is_near(stream.draft, _FEW_TOKENS)
+    return is_level or _is_near(stream.draft, FEW_TOKENS)
 
 
 def _is_near(session: sessions.Session | None, within: int = SHORT_PREFILL) -> bool:

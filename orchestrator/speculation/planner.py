@@ -19,6 +19,7 @@ from specserve.estimates import follow
 from specserve.protocol.limits import MAX_GAMMA, MAX_TREE_NODES
 
 _ALLOWANCE, _EXPLORING = 0.03, 0.01  # shares of the time: while it wins, and while it loses
+_AT_RISK = 0.3  # of the funds, in one round. Once they are gone, the draft falls behind.
 _IN_STEP = 0.8  # of what a batch gains on average, that its slowest request gains too
 _UNSEEN_WAIT = 1.3  # the target's own host and the writes to clients add to the wait
 _HOST_NODE_MS = 0.012  # what a node costs the three hosts, which a GPU's own time leaves out
@@ -31,6 +32,7 @@ _FEW = 3  # requests; with more, no size of pass comes often enough to put a hop
 _EXPECTED_TOKENS = 128  # still to come, when weighing the cost of the draft's prefill
 LEAST_TOKENS = 32  # of a prompt's end, that are worth drafting from
 _BEST_ACCEPTANCE, _FAIR_ACCEPTANCE = 0.9, 0.75
+_LEAST_HOPE = 1.1  # for a speedup. Near 1, no prefill would seem worth it, and nothing be learnt.
 _FAIR_DRAFT = 0.12  # its cost over the target's, until that has been seen
 
 
@@ -64,7 +66,7 @@ class Plan:
     joining: int  # requests that must share that
     draft_budget_ms: float
     token_ms: float  # of the draft's prefill
-    saving_ms: float  # expected for each token of a request, if speculation wins; else inf
+    saving_ms: float  # hoped for on each token of a request
 
     def verify_ms(self, nodes: int) -> float:
         return float(self.times[min(nodes, len(self.times) - 1)])
@@ -73,7 +75,7 @@ class Plan:
         worth_ms = self.saving_ms * min(remaining, _EXPECTED_TOKENS) / 2
         share_ms = self.left_ms / max(1, self.joining)
         # A long prefill costs more for each token, and must leave enough to use it.
-        share_ms = max(share_ms / 2, min(share_ms, 4 * LEAST_TOKENS * self.token_ms))
+        share_ms = max(share_ms / 2, min(share_ms, LEAST_TOKENS * self.token_ms))
         return int(min(share_ms, worth_ms) / self.token_ms + 0.5)
 
     def spend(self, tokens: int) -> bool:
@@ -144,6 +146,8 @@ class Planner:
         worst_ms = costs.at_most(drafted.rows, nodes[1:])
         if not (can_wait := spare_ms >= worst_ms[0]) and wins and drafted.can_draft_ahead:
             spare_ms = funds_ms
+        if load <= _FEW:  # in a crowd, hits and misses even out
+            spare_ms = min(spare_ms, max(_AT_RISK * spare_ms, worst_ms[0]))
         (sizes,) = (could_pay & (worst_ms <= spare_ms)).nonzero()
         if not len(sizes):
             return None
@@ -158,7 +162,7 @@ class Planner:
             joining=joining,
             draft_budget_ms=min(draft_ms + spare_ms, plain_ms if drafted.is_hidden else np.inf),
             token_ms=token_ms,
-            saving_ms=(1 - 1 / record.speedup) * plain_ms / load if wins else np.inf,
+            saving_ms=(1 - 1 / max(record.speedup, _LEAST_HOPE)) * plain_ms / load,
         )
 
     def plain_steps(self, rows: int) -> int:
@@ -205,8 +209,9 @@ class Planner:
         elif record and record.time > _PRIOR_ROUNDS:  # so that a few trials can outweigh old losses
             record.tokens, record.time = record.tokens * _MEMORY, record.time * _MEMORY
         self.balance_ms = min(self.balance_ms + _ALLOWANCE * busy_ms + saved_ms, _MOST_SAVED_MS)
-        if record and record.speedup <= 1:
-            record.credit_ms += _EXPLORING * busy_ms + saved_ms
+        if record:  # a winner's credit is full, so that a short run of misses does not stop it
+            credit_ms = record.credit_ms + _EXPLORING * busy_ms + saved_ms
+            record.credit_ms = np.inf if record.speedup > 1 else credit_ms
 
     def _ms(self, rows: np.ndarray, at_best: bool = False) -> np.ndarray:
         return self.costs.ms(rows, at_best) + self._trip_ms

@@ -21,6 +21,7 @@ from specserve.protocol.hidden_states import StateLog
 from specserve.protocol.limits import MAX_TREE_NODES
 from specserve.protocol.proposals import Proposal, given_chain
 
+FEW_TOKENS = 15  # that a draft reads along with a step
 _BACKLOG = 2  # unread responses, at which a stream leaves the batch until its client reads
 
 
@@ -46,7 +47,7 @@ class Stream:
         self.draft_task: asyncio.Task[Any] | None = None  # a prefill, or drafting ahead
         self.ahead_from = 0  # the length of the text that drafting ahead started from
         self.awaits_draft = False
-        self.drafted_to = 0  # the length of the text after its last speculative round
+        self.drafted_to = 0  # the length of the text, until the draft has missed more than a few
         self.states: StateLog | None = None  # for a head
         self.wants_states = False  # of this round
         self.no_draft_until = math.inf if request.gamma == 0 else 0.0
@@ -84,7 +85,7 @@ class Stream:
         return rules.draw(self.request.decoding.seed, len(self.tokens), node)
 
     def advance(self, tokens: list[int]) -> None:
-        if self.drafted_to == len(self.tokens):
+        if self.drafted_to == len(self.tokens) and self.draft and self.draft.unsent <= FEW_TOKENS:
             self.drafted_to += len(tokens)
         self.tokens += tokens
         self.proposal = None

@@ -15,6 +15,7 @@ from tests.support.simulation import (
     FAR_DRAFT,
     GPU,
     ONE_GPU,
+    QUANTISED,
     SMOOTH,
     STEPPED,
     Machine,
@@ -179,6 +180,37 @@ def test_speculation_comes_back_when_it_pays_again(load, expected):
     simulation.useless = False
     simulation.speedup(load, length=600)
     assert simulation.speedup(load, length=600) > expected
+
+
+def test_it_comes_back_within_one_long_answer():
+    """By then, the draft could never afford all the tokens that it has missed."""
+    simulation = Simulation(QUANTISED)
+    simulation.misses = range(500)
+    simulation.speedup(length=1500)
+    assert np.count_nonzero(simulation.sizes[-200:]) > 190
+
+
+@pytest.mark.parametrize("start", range(40, 70, 5))
+def test_a_few_early_misses_do_not_stop_speculation_for_long(start):
+    simulations = [Simulation(QUANTISED, noise=0.1, seed=seed) for seed in range(4)]
+    for simulation in simulations:
+        simulation.misses = range(start, start + 5)
+        assert simulation.speedup(length=128, prompt=60, requests=3) > 1.15
+
+
+def test_a_draft_that_has_barely_won_is_tried_again():
+    simulation = Simulation(QUANTISED)
+    simulation.speedup(length=200)
+    record = simulation.loop.planner._records[1]
+    record.tokens = 1.001 * record.time
+    assert simulation.speedup(length=128, prompt=60, requests=3) > 1.15
+
+
+def test_catching_up_is_paid_from_the_balance():
+    """A larger draft, for which the tokens of a long plain stretch cost more than 5%."""
+    dear = Machine(QUANTISED.verify_ms, 8, 0.6, 1.5)
+    for length in range(100, 1300, 150):
+        assert Simulation(dear, useless=True).speedup(length=length) > 0.95
 
 
 def test_more_rows_never_seem_cheaper():

@@ -54,6 +54,7 @@ def gpu_ms(rows):
 STEPPED = Machine(lambda rows: 20 + 107 * math.ceil(rows / 6) + rows, 6, 0.2, 1)  # 6 rows, then 12
 SMOOTH = Machine(lambda rows: max(45 + 0.6 * rows, 3.6 * rows), 2.4, 0.1, 1)
 CROWDED = Machine(lambda rows: max(36 + 0.6 * rows, 25 + 3.6 * rows), 2.7, 0.13, 1)  # Zen 5
+QUANTISED = Machine(lambda rows: max(44 + 6 * rows, 12 + 14 * rows), 6.5, 0.25, 1.5)  # Zen 3
 # Each row reads 8 of 128 experts, which cost as much as all else in a pass of one.
 EXPERTS = Machine(lambda rows: max(60 + 960 * (1 - (15 / 16) ** rows), 30 * rows), 6, 0.2, 1)
 GPU = Machine(gpu_ms, 1.0, 0.003, 0.5, is_shared=False)
@@ -123,6 +124,7 @@ class Simulation:
         """With `cached`, the target has computed the prompts before, and the draft has not."""
         self.machine, self.useless, self.noise, self.cached = machine, useless, noise, cached
         self.rng, self.clock, self.sizes, self._held = random.Random(seed), Clock(), [], {}
+        self.misses = range(0)  # the rounds in which the draft is useless all the same
         self.stall_ms = 0  # of the draft's next answer
         self._draft = object.__new__(DraftService)
         self._draft.proposer = proposer = Proposer(machine)
@@ -200,15 +202,16 @@ class Simulation:
         )
         rows = prefill = 0
         response.steps = steps = 1 if request.proposals.tokens else max(1, request.steps)
-        given = proposals.unpack(request.proposals)
+        given, useless = proposals.unpack(request.proposals), self.useless
+        useless |= len(self.sizes) in self.misses
         for session, keep, count, proposal in zip(
             batch.sessions, batch.keeps, batch.counts, given, strict=True
         ):
             *_, self._held[session] = self._held.get(session), *(next(tokens) for _ in range(count))
             lasts = (self._held[session], *proposal.tokens)
-            response.corrections.extend(position(token)[2][self.useless] for token in lasts)
+            response.corrections.extend(position(token)[2][useless] for token in lasts)
             for _ in range(steps - 1):
-                response.corrections.append(position(response.corrections[-1])[2][self.useless])
+                response.corrections.append(position(response.corrections[-1])[2][useless])
             response.cached_tokens.append(0)
             rows, prefill = rows + len(lasts), prefill + (0 if keep or self.cached else count - 1)
             self.sizes += [len(proposal.tokens)] * steps
