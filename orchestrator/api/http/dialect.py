@@ -9,6 +9,7 @@ from orchestrator.api.http.body import Body
 from specserve import v1
 from specserve.errors import require
 from specserve.options import Options, build_request
+from specserve.protocol.decoding import MAX_BIAS
 
 Json = dict[str, Any]
 MOST = 2**31 - 1  # some clients say "no limit" with a number that the wire cannot carry
@@ -75,7 +76,7 @@ class Generation(Body):
         options["max_tokens"] = None if limit in (None, -1) else min(limit or 0, MOST)
         options["repetition_penalty"] = penalty
         if isinstance(self.logit_bias, list):  # llama.cpp's pairs, in which false forbids a token
-            options["logit_bias"] = {t: -100 if b is False else b for t, b in self.logit_bias}
+            options["logit_bias"] = {t: -MAX_BIAS if b is False else b for t, b in self.logit_bias}
         if self.top_k:
             options["top_k"] = min(self.top_k, MOST)
         if self.top_p == 0:  # OpenAI allows it, and it leaves the likeliest token
