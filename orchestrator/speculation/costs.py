@@ -47,7 +47,7 @@ class PassCosts:
     @property
     def prefill_row_ms(self) -> float:
         """A row's share of the largest pass seen. A small one had room for more."""
-        return float(self.ms(largest := max(self._samples))) / max(largest, 20)
+        return float(self.ms(largest := max(self._samples))) / max(largest, 2 * _FEW_ROWS)
 
     def at_most(self, rows: int, more: np.ndarray) -> np.ndarray:
         """What `more` rows add. Past the largest size seen, each may cost as much as the mean."""

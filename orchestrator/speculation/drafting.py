@@ -10,7 +10,7 @@ from orchestrator.fleet.replica import Replica
 from orchestrator.fleet.served_model import ServedModel
 from orchestrator.speculation.draft_calls import SHORT_PREFILL, DraftCalls
 from orchestrator.speculation.planner import LEAST_TOKENS, Drafted, Plan, Planner
-from orchestrator.speculation.stream import FEW_TOKENS, Stream
+from orchestrator.speculation.stream import Stream
 from orchestrator.speculation.surroundings import Surroundings
 from specserve import v1
 from specserve.protocol import proposals
@@ -43,11 +43,12 @@ class Drafter:
             return drafted
         drafted.planned = len(planned)
         drafted.can_draft_ahead = len(streams) == 1 == len(planned) and self._is_idle(planned[0])
-        drafted.current = sum([_is_current(stream) for stream in planned])
+        drafted.lacking = [count for stream in planned if (count := _lacking(stream))]
+        room = max([s.final_length - len(s.tokens) for s in planned], default=0)
         rows = len(streams) + sum([stream.request.gamma or 0 for stream in fixed])
         certain = sum([max(0, s.certain_length - len(s.tokens)) for s in planned])
-        plan = self._planner.plan(drafted, rows, certain) if planned else None
-        is_worth_states = bool(plan) or self._planner.may_speculate(drafted.load)
+        plan = self._planner.plan(drafted, rows, certain, room) if planned else None
+        is_worth_states = bool(plan) or self._planner.is_hopeful(drafted.load)
         for stream in fixed + planned:
             stream.wants_states = is_worth_states or stream.request.gamma is not None
         fixed, ready = ([s for s in each if s.can_be_drafted] for each in (fixed, planned))
@@ -157,7 +158,7 @@ class Drafter:
     def _draft_ahead(self, stream: Stream, plan: Plan) -> None:
         """While the target verifies, have the next round drafted for its likeliest outcomes."""
         proposal = stream.proposal or NO_PROPOSAL
-        spare_ms = plan.verify_ms(len(proposal.tokens)) - self._planner.draft_trip_ms
+        spare_ms = plan.verify_ms[len(proposal.tokens)] - self._planner.draft_trip_ms
         if stream.draft and _is_near(stream.draft) and not stream.draft_task and spare_ms > 0:
             message, budget_ms = proposals.to_message(proposal), _AHEAD_SHARE * spare_ms
             self._calls.draft_ahead(stream, plan, v1.Pending(proposal=message, budget_ms=budget_ms))
@@ -187,14 +188,14 @@ class Drafter:
         return not self._shares_hardware(stream)
 
 
-def _is_current(stream: Stream) -> bool:
-    """The draft has its text, or is computing it in the background, or lacks only a few tokens."""
-    is_level = stream.drafted_to == len(stream.tokens) or stream.draft_task is not None
-    return is_level or _is_near(stream.draft, FEW_TOKENS)
+def _lacking(stream: Stream) -> int:
+    """The least that the draft must read first. A prefill in the background costs nothing."""
+    is_level = stream.drafted_to == len(stream.tokens) or stream.draft_task
+    return 0 if is_level or not stream.draft else min(stream.draft.unsent, LEAST_TOKENS)
 
 
-def _is_near(session: sessions.Session | None, within: int = SHORT_PREFILL) -> bool:
-    return session is not None and session.sent > 0 and session.unsent <= within
+def _is_near(session: sessions.Session | None) -> bool:
+    return session is not None and session.sent > 0 and session.unsent <= SHORT_PREFILL
 
 
 def _hardware(stream: Stream) -> str:

@@ -8,7 +8,7 @@ Every bet is paid from a balance: the time that speculation has saved, plus a sm
 target's time. So it cannot have lost more than that share, counted from the first request on.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from specserve.protocol.limits import MAX_GAMMA, MAX_TREE_NODES
 _ALLOWANCE, _EXPLORING = 0.03, 0.01  # shares of the time: while it wins, and while it loses
 _AT_RISK = 0.3  # of the funds, in one round. Once they are gone, the draft falls behind.
 _IN_STEP = 0.8  # of what a batch gains on average, that its slowest request gains too
+_LAG = 0.5  # plain rounds that it may fall behind even so, for each doubling of the load
+_MAKE_UP = 0.15  # of the gain still to come, that is trusted to make up for that
 _UNSEEN_WAIT = 1.3  # the target's own host and the writes to clients add to the wait
 _HOST_NODE_MS = 0.012  # what a node costs the three hosts, which a GPU's own time leaves out
 _SCORING_MS = 50.0
@@ -44,7 +46,7 @@ class Drafted:
     is_hidden: bool  # behind the pass of another half-batch
     has_planned: bool  # some request leaves gamma to the planner
     planned: int = 0  # those of them that could have a draft now
-    current: int = 0  # those of them whose text the draft has
+    lacking: list[int] = field(default_factory=list)  # tokens, for each that the draft trails
     sharers: int = 0  # those that were drafted for
     can_draft_ahead: bool = False  # its one request has an idle draft on other hardware
     is_plain: bool = True  # no draft was asked, and none drafts ahead
@@ -60,16 +62,13 @@ class Drafted:
 @dataclass
 class Plan:
     prices: v1.Prices
-    times: np.ndarray  # of the target's part of the round, by its number of nodes
+    verify_ms: np.ndarray  # the target's part of the round, by its number of nodes
     can_wait: bool  # for the draft; if not, only what was drafted ahead is used
     left_ms: float  # of the balance, for prefills
     joining: int  # requests that must share that
     draft_budget_ms: float
     token_ms: float  # of the draft's prefill
     saving_ms: float  # hoped for on each token of a request
-
-    def verify_ms(self, nodes: int) -> float:
-        return float(self.times[min(nodes, len(self.times) - 1)])
 
     def affordable_tokens(self, remaining: int) -> int:
         worth_ms = self.saving_ms * min(remaining, _EXPECTED_TOKENS) / 2
@@ -109,15 +108,12 @@ class Planner:
         self._records: dict[int, _Record] = {}  # by the magnitude of the load
 
     def is_hopeful(self, load: int) -> bool:
+        """Whether to keep the draft supplied. For a few requests, that costs next to nothing."""
         record = self._records.get(load.bit_length())
-        return record is None or record.speedup > 1
+        return load <= _FEW or record is None or record.speedup > 1
 
-    def may_speculate(self, load: int) -> bool:
-        """Whether hidden states are worth their transfer. A few requests' cost next to nothing."""
-        return load <= _FEW or self.is_hopeful(load)
-
-    def plan(self, drafted: Drafted, rows: int, certain_tokens: int) -> Plan | None:
-        """None for plain decoding. The batch will go on for at least `certain_tokens` in all."""
+    def plan(self, drafted: Drafted, rows: int, certain_tokens: int, room: int) -> Plan | None:
+        """None for plain decoding. At least `certain_tokens` follow in all; `room` at most each."""
         load, costs, drafted.rows = drafted.load, self.costs, rows + self._others
         if not costs.has_seen(drafted.rows, within=_PLAIN_EVERY):
             return None
@@ -127,23 +123,27 @@ class Planner:
         drafted.call_ms = self._trip_ms * (1 - 1 / self.plain_steps(drafted.rows))
         plain_ms, extra_ms = float(likely[0]) - drafted.call_ms, times[1:] - times[0]
         record = self._record(load, likely)
+        gain = 1 - 1 / max(record.speedup, _LEAST_HOPE)
 
         draft_ms = record.draft_ms or _FAIR_DRAFT * plain_ms + (self.draft_trip_ms or self._trip_ms)
         token_ms = self._token_ms or _FAIR_DRAFT * costs.prefill_row_ms
         # A few alone would bear the whole cost of the draft's steps, so save up until all can join.
-        joining = 0 if drafted.current > drafted.planned / 2 else drafted.planned - drafted.current
+        joining = drafted.lacking if len(drafted.lacking) >= drafted.planned / 2 else []
         trip_ms = 0.0 if drafted.is_hidden else self.draft_trip_ms  # which a hit never shows
-        stake_ms = max(draft_ms, trip_ms) + joining * LEAST_TOKENS * token_ms
+        stake_ms = max(draft_ms, trip_ms) + sum(joining) * token_ms
         if wins := record.speedup > 1:  # what is sure to be earned may be spent now
             sure_rounds = min(certain_tokens / load, _EXPECTED_TOKENS)
             funds_ms = self.balance_ms + _ALLOWANCE * plain_ms * sure_rounds
         else:
             record.credit_ms = min(record.credit_ms, 2 * stake_ms + plain_ms)
             funds_ms = min(self.balance_ms, record.credit_ms)
-        funds_ms -= drafted.call_ms
+        # Near the end, a batch's slowest request has no time to recover, so hold back its loss.
+        lag = max(0.0, _LAG * np.log2(load) - _MAKE_UP * room * gain)
+        funds_ms -= drafted.call_ms + lag * plain_ms
         left_ms, spare_ms = funds_ms - draft_ms, funds_ms - stake_ms
         could_pay = extra_ms < plain_ms / load * _BEST_ACCEPTANCE * nodes[1:]
-        worst_ms = costs.at_most(drafted.rows, nodes[1:])
+        # A bet on fewer nodes than requests cannot pay for the draft's step.
+        worst_ms = costs.at_most(drafted.rows, np.maximum(nodes[1:], load))
         if not (can_wait := spare_ms >= worst_ms[0]) and wins and drafted.can_draft_ahead:
             spare_ms = funds_ms
         if load <= _FEW:  # in a crowd, hits and misses even out
@@ -159,10 +159,10 @@ class Planner:
             likely,
             can_wait=bool(can_wait),
             left_ms=left_ms,
-            joining=joining,
+            joining=len(joining),
             draft_budget_ms=min(draft_ms + spare_ms, plain_ms if drafted.is_hidden else np.inf),
             token_ms=token_ms,
-            saving_ms=(1 - 1 / max(record.speedup, _LEAST_HOPE)) * plain_ms / load,
+            saving_ms=gain * plain_ms / load,
         )
 
     def plain_steps(self, rows: int) -> int:

@@ -21,7 +21,7 @@ from specserve.protocol.hidden_states import StateLog
 from specserve.protocol.limits import MAX_TREE_NODES
 from specserve.protocol.proposals import Proposal, given_chain
 
-FEW_TOKENS = 15  # that a draft reads along with a step
+_FEW_TOKENS = 15  # that a draft reads along with a step
 _BACKLOG = 2  # unread responses, at which a stream leaves the batch until its client reads
 
 
@@ -85,7 +85,7 @@ class Stream:
         return rules.draw(self.request.decoding.seed, len(self.tokens), node)
 
     def advance(self, tokens: list[int]) -> None:
-        if self.drafted_to == len(self.tokens) and self.draft and self.draft.unsent <= FEW_TOKENS:
+        if self.drafted_to == len(self.tokens) and self.draft and self.draft.unsent <= _FEW_TOKENS:
             self.drafted_to += len(tokens)
         self.tokens += tokens
         self.proposal = None

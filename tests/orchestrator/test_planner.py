@@ -87,6 +87,36 @@ def test_not_even_a_first_request_or_burst_loses_five_percent(machine, useless):
         assert simulation.speedup(load, length, prompt, certain=certain) > 0.95
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_no_first_burst_of_any_size_loses_five_percent(seed):
+    rng = random.Random(seed)
+    for _ in range(50):
+        machine = rng.choice([GPU, GPU, GPU, ONE_GPU, QUANTISED, QUANTISED, CROWDED, EXPERTS])
+        load, length, prompt = (int(2 ** rng.uniform(*r)) for r in ((0, 6.5), (3, 6.5), (2, 8)))
+        useless, cached, certain = (rng.random() < chance for chance in (0.2, 0.4, 0.7))
+        simulation = Simulation(machine, useless, 0.05, rng.random(), cached)
+        assert simulation.speedup(load, length, prompt, certain=certain) > 0.95
+
+
+@pytest.mark.parametrize(("load", "length"), [(16, 12), (48, 8), (48, 24), (96, 64)])
+def test_the_slowest_of_a_short_burst_loses_under_five_percent(load, length):
+    for seed in range(8):
+        simulation = Simulation(GPU, noise=0.05, seed=seed)
+        assert simulation.speedup(load, length, prompt=20, certain=True) > 0.95
+
+
+def test_a_prefill_is_not_taken_for_cheap_because_the_target_has_done_none():
+    assert Simulation(QUANTISED, useless=True, cached=True).speedup(4, 66, 88, certain=True) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("load", "length", "least"), [(3, 110, 1.4), (4, 54, 1.1), (48, 200, 1.05)]
+)
+def test_a_first_burst_does_not_waste_its_funds_on_bets_too_small_to_pay(load, length, least):
+    for seed in range(8):
+        assert Simulation(GPU, noise=0.05, seed=seed).speedup(load, length, prompt=20) > least
+
+
 def test_a_first_request_gains_without_the_draft_computing_all_of_a_long_prompt():
     assert Simulation(CROWDED, cached=True).speedup(length=128, prompt=4000) > 1.3
 
