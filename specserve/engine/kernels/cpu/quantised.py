@@ -26,7 +26,7 @@ from specserve.engine.kernels.cpu.intrinsics import (
     words,
 )
 from specserve.engine.kernels.cpu.machine import PANEL
-from specserve.engine.kernels.cpu.rowwise import sum_of_squares
+from specserve.engine.kernels.cpu.rowwise import dot
 from specserve.engine.kernels.cpu.tile import load, shuffle, splat
 from specserve.engine.weights.packing import LOW_PLANES
 from specserve.engine.weights.quantised import GROUP
@@ -123,7 +123,7 @@ def _stage(a: Any, orders: int, first: int, rows: int, share: int, scratch: int)
         words(staged + group * stride, 1)[0] = rows
     for row in range(rows):
         x = floats(a.x + (first + row) * a.inputs * 4, a.inputs)
-        limit = _OUTLIER * np.sqrt(sum_of_squares(x) / len(x)) if a.remainders else np.inf
+        limit = _OUTLIER * np.sqrt(dot(x, x) / len(x)) if a.remainders else np.inf
         for group in own:
             source, start = np.int64(x.ctypes.data) + group * GROUP * 4, staged + group * stride
             entry, count = start + FIRST_ENTRY + row * size, words(start, 1)

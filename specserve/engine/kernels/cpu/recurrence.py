@@ -16,8 +16,8 @@ from specserve.engine.kernels.cpu.intrinsics import (
     integers,
     kernel,
     record_at,
-    reduction,
 )
+from specserve.engine.kernels.cpu.rowwise import dot
 from specserve.engine.kernels.cpu.softmax import exp
 from specserve.engine.kernels.specs import TAPS
 from specserve.engine.kernels.step import BLANK, NONE
@@ -35,17 +35,9 @@ def scratch_bytes(state_size: int, channels: int) -> int:
     return 4 * (state_size + 2 * channels + 2)
 
 
-@reduction
-def _dot(x: Any, y: Any) -> Any:
-    total = np.float32(0)
-    for i in range(len(x)):
-        total += x[i] * y[i]
-    return total
-
-
 @inline
 def _normalise(x: Any, divisor: int) -> None:
-    factor = np.float32(1 / np.sqrt((_dot(x, x) + 1e-6) * divisor))
+    factor = np.float32(1 / np.sqrt((dot(x, x) + 1e-6) * divisor))
     for i in range(len(x)):
         x[i] *= factor
 
@@ -93,7 +85,7 @@ def _advance(a: Any, head: int, given: Any, mixed: int, old: int, new: int, out:
     query, key, value = mixed, mixed + depth * 4, mixed + depth * 8
     _normalise(floats(query, depth), depth)
     _normalise(floats(key, depth), 1)
-    overlap = _dot(floats(query, depth), floats(key, depth))
+    overlap = dot(floats(query, depth), floats(key, depth))
     gate, time = np.float32(1) / (np.float32(1) + exp(-given[-2])), given[-1] + decays[1, head]
     decay = exp(decays[0, head] * (max(time, np.float32(0)) + np.log1p(exp(-abs(time)))))
     done = 0

@@ -39,16 +39,16 @@ def gather(record: int, row: int, scratch: int) -> None:
 
 
 @reduction
-def sum_of_squares(x: Any) -> Any:
+def dot(x: Any, y: Any) -> Any:
     total = np.float32(0)
     for i in range(len(x)):
-        total += x[i] * x[i]
+        total += x[i] * y[i]
     return total
 
 
 @inline
 def _inverse_rms(x: Any, eps: float) -> Any:
-    return np.float32(1 / np.sqrt(sum_of_squares(x) / len(x) + eps))
+    return np.float32(1 / np.sqrt(dot(x, x) / len(x) + eps))
 
 
 @kernel
