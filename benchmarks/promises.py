@@ -56,14 +56,14 @@ def useless_draft(workload):
     return paired(*([summarise([run])[RATE] for run in timed] for timed in runs.values()))
 
 
-def many_clients(workload):
+def many_clients(workload, target=DEFAULT_TARGET, bursts=(8, 16, 32)):
     """Total tokens per second of a burst, at its worst: only the target knows the prompts."""
     results, options, port = {}, FULL_LENGTH | {"max_tokens": 64}, systems.free_port()
     with (
-        systems.specserve_process("target", "--model", DEFAULT_TARGET, "--port", port),
+        systems.specserve_process("target", "--model", target, "--port", port),
         systems.specserve("orchestrator", "--targets", f"127.0.0.1:{port}") as plain,
     ):
-        for clients in (8, 16, 32):
+        for clients in bursts:
             prompts, totals = workload.short(clients), {"default": [], "plain": []}
             at_once(plain, prompts, clients, options)
             for turn in range(7):
@@ -174,7 +174,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--questions", type=Path, required=True, help="Spec-Bench's question.jsonl")
     parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    parser.add_argument("--gguf", help="a quantised target for many_clients, in smaller bursts")
     arguments = parser.parse_args()
+    if arguments.gguf:
+        by_name["many_clients"] = lambda workload: many_clients(workload, arguments.gguf, (3, 8))
     for name in arguments.only:
         print(f"{name}:", json.dumps(by_name[name](Workload(arguments.questions))), flush=True)
 
