@@ -131,15 +131,15 @@ class Planner:
         joining = drafted.lacking if len(drafted.lacking) >= drafted.planned / 2 else []
         trip_ms = 0.0 if drafted.is_hidden else self.draft_trip_ms  # which a hit never shows
         stake_ms = max(draft_ms, trip_ms) + sum(joining) * token_ms
+        # Near the end, a batch's slowest request has no time to recover, so hold back its loss.
+        free_ms = self.balance_ms - plain_ms * max(0, _LAG * np.log2(load) - _MAKE_UP * room * gain)
         if wins := record.speedup > 1:  # what is sure to be earned may be spent now
             sure_rounds = min(certain_tokens / load, _EXPECTED_TOKENS)
-            funds_ms = self.balance_ms + _ALLOWANCE * plain_ms * sure_rounds
+            funds_ms = free_ms + _ALLOWANCE * plain_ms * sure_rounds
         else:
             record.credit_ms = min(record.credit_ms, 2 * stake_ms + plain_ms)
-            funds_ms = min(self.balance_ms, record.credit_ms)
-        # Near the end, a batch's slowest request has no time to recover, so hold back its loss.
-        lag = max(0.0, _LAG * np.log2(load) - _MAKE_UP * room * gain)
-        funds_ms -= drafted.call_ms + lag * plain_ms
+            funds_ms = min(free_ms, record.credit_ms)
+        funds_ms -= drafted.call_ms
         left_ms, spare_ms = funds_ms - draft_ms, funds_ms - stake_ms
         could_pay = extra_ms < plain_ms / load * _BEST_ACCEPTANCE * nodes[1:]
         # A bet on fewer nodes than requests cannot pay for the draft's step.

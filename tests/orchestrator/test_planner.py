@@ -212,6 +212,14 @@ def test_speculation_comes_back_when_it_pays_again(load, expected):
     assert simulation.speedup(load, length=600) > expected
 
 
+def test_speculation_comes_back_for_a_crowd_of_short_requests():
+    simulation, work = Simulation(GPU, useless=True), {"load": 16, "length": 24, "requests": 320}
+    simulation.speedup(**work)
+    simulation.useless = False
+    simulation.speedup(**work)
+    assert simulation.speedup(**work) > 1.2
+
+
 def test_it_comes_back_within_one_long_answer():
     """By then, the draft could never afford all the tokens that it has missed."""
     simulation = Simulation(QUANTISED)
