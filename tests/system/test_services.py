@@ -15,6 +15,7 @@ from orchestrator.speculation.planner import Plan, Planner
 from specserve import v1
 from specserve.errors import SetupError, SpecserveError, from_number
 from specserve.protocol import proposals
+from specserve.protocol.limits import MAX_TREE_NODES
 from specserve.rpc.server import Listening
 from tests.support import tiny
 
@@ -119,7 +120,8 @@ async def test_drafting_ahead_saves_calls_and_keeps_the_text(cluster, model, mon
     target.service.batcher._serve = lambda job: has_read.wait(30) and verify(job)
     client = await cluster.orchestrator([target], [draft])
     prices = v1.Prices(nodes=[0, 0], millisecond=1e-9)
-    plan = Plan(prices, np.array([2000.0]), True, 1e9, 0, 1e9, token_ms=1, saving_ms=1e9)
+    verify_ms = np.full(MAX_TREE_NODES + 1, 2000.0)
+    plan = Plan(prices, verify_ms, True, 1e9, 0, 1e9, token_ms=1, saving_ms=1e9)
     monkeypatch.setattr(Planner, "plan", lambda *_: plan)
 
     request = {
