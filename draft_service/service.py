@@ -21,6 +21,7 @@ from specserve.protocol.decoding import COUPLED, check_count
 class DraftService(BatchService):
     def __init__(self, proposer: Proposer, session_ttl: float, registry: CollectorRegistry) -> None:
         self.proposer, self.tables = proposer, open_tables(proposer.sessions)
+        self.tables.memory["token"] = 0  # takes its pages now, so a replica's size stays level
         super().__init__(proposer, "draft", session_ttl, registry)
         trial = v1.ProposeBatchRequest(batch=trial_batch(COUPLED), gammas=[1])
         trial.pending.proposal.CopyFrom(v1.Proposal(tokens=[0], parents=[proposals.ROOT]))

@@ -39,9 +39,9 @@ def ops():
 @pytest.fixture(scope="session")
 def triton_ops():
     from specserve.engine.kernels.cuda.ops import CudaOps
-    from tests.support.interpreter import patch_once_per_launch
+    from tests.support.interpreter import speed_up
 
-    patch_once_per_launch()
+    speed_up()
     return open_device("cuda:0") if torch.cuda.is_available() else CudaOps([torch.device("cpu")])
 
 

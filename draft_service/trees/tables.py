@@ -86,7 +86,6 @@ def open_tables(sessions: Sessions) -> Tables:
         shared=shared,
         memory=np.zeros(memory.TOKENS, memory.PLACE),
     )
-    tables.memory["token"] = 0  # takes its memory now, so that a replica's size stays level
     sessions.on_open.append(functools.partial(_give_key, tables, secrets.token_bytes(16)))
     sessions.on_release.insert(0, functools.partial(remember, tables))  # while it has its tokens
     return tables
