@@ -16,7 +16,7 @@ from orchestrator.fleet.link import Credentials
 from orchestrator.profiling import Trace
 from specserve.rpc import logs
 from specserve.rpc.security import is_loopback
-from specserve.rpc.server import Listening, Server, termination, tune_interpreter, wait_while
+from specserve.rpc.server import Listening, Server, termination, tuning_interpreter, wait_while
 from specserve.v1 import orchestrator_pb2
 
 log = logging.getLogger(__name__)
@@ -121,8 +121,8 @@ class Orchestrator:
 
 async def run(settings: OrchestratorSettings, listening: Listening) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_READERS))
-    orchestrator = Orchestrator(settings, listening)
-    tune_interpreter()
+    with tuning_interpreter():
+        orchestrator = Orchestrator(settings, listening)
     await orchestrator.start()
     tasks = [asyncio.create_task(work) for work in (orchestrator.follow_fleet(), termination())]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -8,7 +8,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from prometheus_client import CollectorRegistry
 from tqdm import tqdm
 
-from specserve.rpc.server import Listening, Server, termination, tune_interpreter
+from specserve.rpc.server import Listening, Server, termination, tuning_interpreter
 
 
 class ReplicaService(Protocol):
@@ -25,8 +25,8 @@ async def run_replica(
 ) -> None:
     tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which a quick exit would leak
     server = Server(descriptor, listening, key_flag="--service-token")
-    service = build(server.registry)
-    tune_interpreter()
+    with tuning_interpreter():
+        service = build(server.registry)
     await server.start(service)
     await termination()
     await server.drain(lambda: service.session_count)

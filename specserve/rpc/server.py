@@ -2,13 +2,14 @@
 
 import asyncio
 import atexit
+import contextlib
 import gc
 import logging
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import grpc
@@ -125,11 +126,13 @@ async def wait_while(is_busy: Callable[[], object], seconds: float) -> None:
         await asyncio.sleep(0.05)
 
 
-def tune_interpreter() -> None:
-    """Once loaded, so that Python's own pauses stay out of the rounds."""
+@contextlib.contextmanager
+def tuning_interpreter() -> Iterator[None]:
+    """Around loading, so that Python's own pauses stay out of that and of the rounds."""
+    gc.set_threshold(20_000)
+    yield
     gc.freeze()  # or it would walk every library in mid-round
     atexit.register(gc.unfreeze)  # or Triton would report what is frozen as leaked
-    gc.set_threshold(20_000)
     sys.setswitchinterval(0.0005)  # a round takes the GIL often, from a thread that reads a schema
 
 
