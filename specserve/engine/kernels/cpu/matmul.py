@@ -76,11 +76,12 @@ def pack(weight: Tensor | Quantised, bias: Tensor | None, in_mixture: bool) -> M
     if paired:  # move each pair as one element
         weight = weight.contiguous().view(torch.int32)
     steps = weight.shape[1]
-    if form == BFLOAT16:
-        columns = weight.reshape(-1, 2, PANEL // 2, steps).permute(0, 3, 2, 1)
+    columns = weight.reshape(-1, PANEL, steps).transpose(1, 2)
+    panels = allocate(columns.shape, weight.dtype)
+    if form == BFLOAT16:  # a word holds a column of each half
+        panels[..., 0::2], panels[..., 1::2] = columns.chunk(2, dim=-1)
     else:
-        columns = weight.reshape(-1, PANEL, steps).transpose(1, 2)
-    panels = allocate(columns.shape, weight.dtype).copy_(columns)
+        panels.copy_(columns)
     pays = HAS_BYTE_LOOKUP if paired else form == BFLOAT16 and COMPACTS_FEW_ROWS and in_mixture
     if pays and (small := compact.compress(panels)) is not None:
         form, panels = COMPACT, small
