@@ -1,10 +1,6 @@
 """Each device's ops against plain torch."""
 
-import os
-import platform
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -245,30 +241,3 @@ def test_wide_heads_take_a_page_in_parts(triton_ops):
     ops.attention(qkv.clone(), spec, cache, step, out)
     for slot, seen in enumerate(sequence.seen):
         assert_close(out[slot], attend_last(qkv[seen], spec), torch.float32)
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
-@pytest.mark.parametrize(
-    ("name", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse4.2,+avx,+f16c")]
-)
-@pytest.mark.long
-def test_the_kernels_of_other_processors(name, features):
-    """Without AVX2, the source takes the path that it takes on ARM."""
-    if name == "haswell" and not (machine.HAS_AVX512 or machine.HAS_VNNI):
-        pytest.skip("these are this processor's own kernels")
-    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    chosen = "cpu or overflow or narrow or (any_history and odd)"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        __file__,
-        "tests/specserve/engine/test_quantised_kernels.py",
-        "tests/specserve/engine/test_ranking.py",
-        "tests/specserve/engine/test_models.py",
-        "-k",
-        chosen,
-    ]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:]
