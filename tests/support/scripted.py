@@ -20,9 +20,8 @@ def script(node, logits_after):
             record = sessions.records[slot]
             tokens = sessions.tokens[slot, : record["length"]].tolist()
             for node in range(record["nodes"] - outputs, record["nodes"]):
-                row = next(rows)
-                for token, logit in logits_after(tokens + path(record, node)).items():
-                    row[token] = logit
+                chosen = logits_after(tokens + path(record, node))
+                next(rows)[[*chosen]] = logits.new_tensor([*chosen.values()])
         return type(sampler).sample(sampler, job, spans, *rest)
 
     sampler.sample = scripted
