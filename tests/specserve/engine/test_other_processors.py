@@ -28,5 +28,6 @@ def test_the_kernels_of_other_processors(name, tmp_path):
     command = [sys.executable, "-m", "pytest", "-ptests.support.emulation", "-k", CHOSEN, *files]
     # Numba would take them for this processor's own, so they need a cache of their own.
     environment = {"EMULATED_FEATURES": FEATURES[name], "NUMBA_CACHE_DIR": str(tmp_path)}
+    environment["NUMBA_OPT"] = "1"  # compiles in half the time
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]
