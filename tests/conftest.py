@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 # Tests share the cores, and torch's idle threads would spin on them.
@@ -18,6 +19,10 @@ from tests.support.cluster import Cluster
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries would make full collections so rare that gigabytes piled up
 
 
 @pytest.fixture(scope="session")
