@@ -213,7 +213,8 @@ def main():
 
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
     comparison = Comparison(arguments, results)
-    for name in arguments.only:
+    first = [] if "sweep" in {*results, *arguments.only} else ["sweep"]  # picks the peers' settings
+    for name in first + arguments.only:
         started = time.monotonic()
         results[name] = getattr(comparison, name)()
         arguments.results.write_text(json.dumps(results, indent=2))
