@@ -2,7 +2,7 @@
 
 from numba.core import codegen, config
 
-# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES build the kernels of another processor, as the tests do.
+# NUMBA_CPU_FEATURES gives the kernels the shape of another processor.
 _FEATURES = (
     codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 ).split(",")
