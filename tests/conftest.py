@@ -25,6 +25,10 @@ def pytest_collection_finish():
     gc.freeze()  # the libraries would make full collections so rare that gigabytes piled up
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton would report what is frozen as leaked
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """model(family, ...) is the folder of a tiny model: see `tiny.save_model`."""
