@@ -26,7 +26,7 @@ def _every(builder, vector, element, first, step):
 
 
 def _width(element):
-    return {"float": 32, "bfloat": 16}.get(str(element)) or element.width
+    return 16 if str(element) == "bfloat" else element.width
 
 
 def _products(builder, result, element, a, b, is_signed=True):
